@@ -1,0 +1,28 @@
+# The CUDA build. CUDA 12 runs on any driver from 525 on, and still supports V100 cards.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - pytorch=2.10.0=cuda129_mkl*
+  - python=3.13
+  - cuda-version=12.9
+  - cuda-nvcc
+  - cuda-cudart-dev
+  - cuda-nvrtc-dev
+  - cuda-nvtx-dev
+  - libcublas-dev
+  - libcusparse-dev
+  - libcusolver-dev
+  - gxx_linux-64=14.4
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - openmpi=5.0.11
+  - libboost-devel=1.91
+  - libhwy=1.4
+  - fmt=12.1
+  - nlohmann_json=3.12
+  - xxhash=0.8
+  - gtest=1.18
+  - scikit-learn=1.9
+  - transformers=5.9
+  - pytest=9.1
+  - pytest-xdist=3.8

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "model/op.h"
+
+namespace dropcast {
+
+/// The Python arithmetic on sizes that an exported graph calls ("_operator.floordiv",
+/// "torch.sym_max"), or null if `target` is something else.
+OpPtr find_size_op(const std::string& target);
+
+/// Gives `numerator` / `denominator` times the tile's batch size.
+OpPtr batch_size_op(int64_t numerator, int64_t denominator = 1);
+
+}  // namespace dropcast

@@ -1,0 +1,134 @@
+#include "support/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+#include <vector>
+
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+}  // namespace
+
+File::File(std::filesystem::path path, int descriptor)
+    : path_(std::move(path)), descriptor_(descriptor) {}
+
+File::File(File&& other) noexcept
+    : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+
+File::~File() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+File File::read(const std::filesystem::path& path, std::string_view role) {
+  // O_NONBLOCK: opening a named pipe would otherwise wait for a writer.
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) refuse("can't open the {} file {}: {}", role, path.string(), last_error());
+  File file(path, descriptor);
+  if (!std::filesystem::is_regular_file(path)) {
+    refuse("the {} {} is {}, not a file", role, path.string(),
+           std::filesystem::is_directory(path) ? "a folder" : "a pipe or a device");
+  }
+  return file;
+}
+
+File File::update(const std::filesystem::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+  if (descriptor < 0) fail("can't create {}: {}", path.string(), last_error());
+  return {path, descriptor};
+}
+
+void File::fail_to(std::string_view action) const {
+  fail("can't {} {}: {}", action, path_.string(), last_error());
+}
+
+int64_t File::size() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0) fail_to("examine");
+  return status.st_size;
+}
+
+void File::read_at(int64_t offset, void* data, int64_t n_bytes) const {
+  for (int64_t done = 0; done < n_bytes;) {
+    const auto n =
+        ::pread(descriptor_, static_cast<char*>(data) + done, n_bytes - done, offset + done);
+    if (n == 0) refuse("{} is cut short: it ends at byte {}", path_.string(), size());
+    if (n < 0 && errno != EINTR) fail_to("read");
+    done += std::max<int64_t>(n, 0);
+  }
+}
+
+std::string File::text_at(int64_t offset, int64_t n_bytes) const {
+  std::string text(std::clamp<int64_t>(size() - offset, 0, n_bytes), '\0');
+  read_at(offset, text.data(), std::ssize(text));
+  return text;
+}
+
+void File::write_at(int64_t offset, const void* data, int64_t n_bytes) const {
+  for (int64_t done = 0; done < n_bytes;) {
+    const auto n =
+        ::pwrite(descriptor_, static_cast<const char*>(data) + done, n_bytes - done, offset + done);
+    if (n < 0 && errno != EINTR) fail_to("write");
+    done += std::max<int64_t>(n, 0);
+  }
+}
+
+void File::resize(int64_t n_bytes) const {
+  if (::ftruncate(descriptor_, n_bytes) != 0) fail_to("write");
+}
+
+void File::sync() const {
+  if (::fsync(descriptor_) != 0) fail_to("write");
+}
+
+bool File::try_lock() const {
+  struct flock whole{};
+  whole.l_type = F_WRLCK;
+  if (::fcntl(descriptor_, F_OFD_SETLK, &whole) == 0) return true;
+  if (errno == EAGAIN || errno == EACCES) return false;
+  fail_to("lock");
+}
+
+std::string File::digest() const {
+  constexpr int64_t kPieceBytes = 1 << 18;
+  std::vector<char> piece(kPieceBytes);
+  XXH3_state_t state{};
+  XXH3_128bits_reset(&state);
+  for (int64_t offset = 0, end = size(); offset < end; offset += kPieceBytes) {
+    const int64_t n_bytes = std::min(kPieceBytes, end - offset);
+    read_at(offset, piece.data(), n_bytes);
+    XXH3_128bits_update(&state, piece.data(), n_bytes);
+  }
+  const XXH128_hash_t hash = XXH3_128bits_digest(&state);
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
+void sync_folder(const std::filesystem::path& folder) {
+  // Some network file systems can't sync a folder; there a rename is durable by itself.
+  const int descriptor = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  ::fsync(descriptor);
+  ::close(descriptor);
+}
+
+void write_atomically(const std::filesystem::path& path, std::string_view text) {
+  const File draft = File::update(path.string() + ".new");
+  draft.resize(0);
+  draft.write_at(0, text.data(), std::ssize(text));
+  draft.sync();
+  std::filesystem::rename(draft.path(), path);
+  sync_folder(std::filesystem::absolute(path).parent_path());
+}
+
+}  // namespace dropcast

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace dropcast {
+
+/// An open file, read and written at explicit offsets, so that threads can share it.
+/// Every failure throws, naming the file.
+class File {
+ public:
+  /// Opens a user's file. `role` ("model", "input") goes into the refusal if it can't be read.
+  static File read(const std::filesystem::path& path, std::string_view role);
+  /// Opens for reading and writing, creating the file if needed and keeping what it holds.
+  static File update(const std::filesystem::path& path);
+
+  File(File&& other) noexcept;
+  File(const File&) = delete;
+  File& operator=(File&&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  const std::filesystem::path& path() const { return path_; }
+  int64_t size() const;
+  void read_at(int64_t offset, void* data, int64_t n_bytes) const;
+  /// Up to `n_bytes` from `offset`; fewer where the file ends.
+  std::string text_at(int64_t offset, int64_t n_bytes) const;
+  void write_at(int64_t offset, const void* data, int64_t n_bytes) const;
+  void resize(int64_t n_bytes) const;
+  void sync() const;
+  /// Takes a lock that ends with this object or its process. False if another process holds it.
+  bool try_lock() const;
+  /// A 128-bit hash of the content, in hexadecimal.
+  std::string digest() const;
+
+ private:
+  File(std::filesystem::path path, int descriptor);
+  [[noreturn]] void fail_to(std::string_view action) const;
+
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+/// Makes the names in `folder` durable.
+void sync_folder(const std::filesystem::path& folder);
+
+/// After a crash at any instant, `path` holds either its old content or all of `text`.
+void write_atomically(const std::filesystem::path& path, std::string_view text);
+
+}  // namespace dropcast

@@ -1,0 +1,56 @@
+#include "support/tensors.h"
+
+#include "support/errors.h"
+
+namespace dropcast {
+
+std::string shape_text(at::IntArrayRef shape) {
+  std::vector<std::string> sizes;
+  for (const int64_t size : shape) sizes.push_back(size < 0 ? "any" : std::to_string(size));
+  return fmt::format("[{}]", fmt::join(sizes, ", "));
+}
+
+std::string dtype_text(at::ScalarType dtype) {
+  return std::string(c10::getDtypeNames(dtype).first);
+}
+
+std::string message_of(const std::exception& error) {
+  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+}
+
+Shape with_rows(int64_t n_rows, at::IntArrayRef shape) {
+  Shape result{n_rows};
+  result.insert(result.end(), shape.begin(), shape.end());
+  return result;
+}
+
+at::Tensor take_rows(const at::Tensor& tensor, Range rows) {
+  return tensor.narrow(0, rows.begin, rows.size());
+}
+
+Tensors take_rows(const Tensors& tensors, Range rows) {
+  Tensors result;
+  for (const at::Tensor& tensor : tensors) result.push_back(take_rows(tensor, rows));
+  return result;
+}
+
+at::Tensor pad_rows(const at::Tensor& tensor, int64_t n_rows) {
+  if (tensor.size(0) >= n_rows) return tensor;
+  const at::Tensor last = tensor.narrow(0, tensor.size(0) - 1, 1);
+  return at::cat({tensor, last.expand(with_rows(n_rows - tensor.size(0), last.sizes().slice(1)))});
+}
+
+Tensors pad_rows(const Tensors& tensors, int64_t n_rows) {
+  Tensors result;
+  for (const at::Tensor& tensor : tensors) result.push_back(pad_rows(tensor, n_rows));
+  return result;
+}
+
+int64_t first_flagged_row(const at::Tensor& flags) {
+  if (flags.numel() == 0) return -1;
+  const at::Tensor rows = flags.reshape({flags.size(0), -1}).any(1).nonzero();
+  return rows.numel() == 0 ? -1 : rows[0].item<int64_t>();
+}
+
+}  // namespace dropcast

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <exception>
+#include <string>
+#include <vector>
+
+#include "support/range.h"
+
+namespace dropcast {
+
+using Tensors = std::vector<at::Tensor>;
+using Shape = std::vector<int64_t>;
+
+/// "[3, 28, 28]". A negative size, which stands for a dynamic one, is written as "any".
+std::string shape_text(at::IntArrayRef shape);
+
+/// "float32", as NumPy and PyTorch name it.
+std::string dtype_text(at::ScalarType dtype);
+
+/// An exception's message, without the C++ stack trace that LibTorch appends.
+std::string message_of(const std::exception& error);
+
+/// `shape` behind a first axis of `n_rows`.
+Shape with_rows(int64_t n_rows, at::IntArrayRef shape);
+
+/// A view of `rows` along axis 0.
+at::Tensor take_rows(const at::Tensor& tensor, Range rows);
+Tensors take_rows(const Tensors& tensors, Range rows);
+
+/// Repeats the last row until there are `n_rows`.
+at::Tensor pad_rows(const at::Tensor& tensor, int64_t n_rows);
+Tensors pad_rows(const Tensors& tensors, int64_t n_rows);
+
+/// The first position along axis 0 at which `flags` has a true element, or -1.
+int64_t first_flagged_row(const at::Tensor& flags);
+
+}  // namespace dropcast
