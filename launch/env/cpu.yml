@@ -13,8 +13,15 @@ dependencies:
   - fmt=12.1
   - nlohmann_json=3.12
   - xxhash=0.8
+  - libpng=1.6
+  - libjpeg-turbo=3
+  - hdf5=*=nompi*
+  - zlib=1.3
   - gtest=1.18
   - scikit-learn=1.9
+  - pandas
+  - h5py
+  - pillow
   - transformers=5.9
   - pytest=9.1
   - pytest-xdist=3.8

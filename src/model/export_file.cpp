@@ -27,7 +27,8 @@ Shape fixed_sizes(const json& sizes) {
 /// The archive's weights and constants by name. Tied ones share their memory.
 class WeightStore {
  public:
-  WeightStore(PyTorchStreamReader& archive, at::Device device) : archive_(archive), device_(device) {
+  WeightStore(PyTorchStreamReader& archive, at::Device device)
+      : archive_(archive), device_(device) {
     for (const std::string kind : {"weights", "constants"}) {
       const json index = read_json(archive, fmt::format("data/{0}/model_{0}_config.json", kind));
       for (const auto& [name, entry] : index.at("config").items()) {
@@ -161,8 +162,10 @@ class ExportFile final : public ModelFile {
     const auto batch = axes[0].is_fixed() ? std::optional(axes[0].least) : std::nullopt;
     if (batch && *batch < 1) refuse("the model was exported with no rows in its input {}", name);
     if (!inputs_.empty() && batch != model_.fixed_batch) {
-      refuse("the model's inputs {} and {} differ in their first axis. Every input must have the "
-             "rows along axis 0; keep other tensors in the model, as buffers", inputs_[0].name, name);
+      refuse(
+          "the model's inputs {} and {} differ in their first axis. Every input must have the "
+          "rows along axis 0; keep other tensors in the model, as buffers",
+          inputs_[0].name, name);
     }
     model_.fixed_batch = batch;
     axes.erase(axes.begin());

@@ -64,7 +64,8 @@ OpPtr find_op(const std::string& target) {
 /// The file's lists carry no reliable item type, and one number may stand for a whole list.
 void fit_list(Operand& operand, const c10::Argument& argument) {
   const auto optional = argument.type()->cast<c10::OptionalType>();
-  const auto list = (optional ? optional->getElementType() : argument.type())->cast<c10::ListType>();
+  const auto list =
+      (optional ? optional->getElementType() : argument.type())->cast<c10::ListType>();
   if (!list || operand.is_none()) return;
   if (!operand.is_list()) {
     operand = Operand::list(nullptr, std::vector<Operand>(argument.N().value_or(1), operand));
@@ -165,8 +166,10 @@ void ExportNodes::read_block(const json& node, const std::string& target) {
       inner.autocast_ = export_dtype(inputs.at(1).at("arg").at("as_scalar_type"));
     }
   } else if (!target.ends_with(".wrap_with_set_grad_enabled")) {
-    refuse("the model calls {}: control flow that depends on data is not supported. Compute both "
-           "branches and choose with torch.where", target);
+    refuse(
+        "the model calls {}: control flow that depends on data is not supported. Compute both "
+        "branches and choose with torch.where",
+        target);
   }
   const json& block = inputs.at(graph_position).at("arg").at("as_graph").at("graph");
   size_t position = graph_position;

@@ -16,14 +16,15 @@ nlohmann::json::const_iterator only_entry(const nlohmann::json& object) {
 
 at::ScalarType export_dtype(const nlohmann::json& code) {
   static const std::map<int, at::ScalarType> dtypes = {
-      {1, at::kByte},           {2, at::kChar},           {3, at::kShort},
-      {4, at::kInt},            {5, at::kLong},           {6, at::kHalf},
-      {7, at::kFloat},          {8, at::kDouble},         {9, at::kComplexHalf},
-      {10, at::kComplexFloat},  {11, at::kComplexDouble}, {12, at::kBool},
-      {13, at::kBFloat16},      {28, at::kUInt16},        {29, at::kFloat8_e4m3fn},
-      {30, at::kFloat8_e5m2},   {34, at::kUInt32},        {35, at::kUInt64}};
+      {1, at::kByte},          {2, at::kChar},           {3, at::kShort},
+      {4, at::kInt},           {5, at::kLong},           {6, at::kHalf},
+      {7, at::kFloat},         {8, at::kDouble},         {9, at::kComplexHalf},
+      {10, at::kComplexFloat}, {11, at::kComplexDouble}, {12, at::kBool},
+      {13, at::kBFloat16},     {28, at::kUInt16},        {29, at::kFloat8_e4m3fn},
+      {30, at::kFloat8_e5m2},  {34, at::kUInt32},        {35, at::kUInt64}};
   const auto found = dtypes.find(code.get<int>());
-  if (found == dtypes.end()) refuse("the model uses a dtype that is not supported ({})", code.dump());
+  if (found == dtypes.end())
+    refuse("the model uses a dtype that is not supported ({})", code.dump());
   return found->second;
 }
 

@@ -27,7 +27,8 @@ std::string operand_text(const Graph& graph, const Operand& operand) {
   if (operand.is_list()) return "[" + operands_text(graph, operand.items) + "]";
   if (graph.weights.contains(operand.value)) return graph.weights.at(operand.value).name;
   if (operand.is_value()) return fmt::format("%{}", operand.value);
-  if (operand.constant.isTensor()) return "tensor" + shape_text(operand.constant.toTensor().sizes());
+  if (operand.constant.isTensor())
+    return "tensor" + shape_text(operand.constant.toTensor().sizes());
   std::ostringstream text;
   text << operand.constant;
   return text.str();

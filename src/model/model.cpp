@@ -65,8 +65,10 @@ void check_allowed(const std::string& op_name) {
     refuse("the model calls {}, which touches files; such a model is not run", op_name);
   }
   if (!op_name.starts_with("aten::") && !op_name.starts_with("prim::")) {
-    refuse("the model calls {}, which is not an ATen operation. Export it without custom, "
-           "quantised or distributed operations", op_name);
+    refuse(
+        "the model calls {}, which is not an ATen operation. Export it without custom, "
+        "quantised or distributed operations",
+        op_name);
   }
 }
 

@@ -51,6 +51,8 @@ class ModelFile {
   virtual const std::vector<InputSpec>& inputs() const = 0;
   /// The type of the weights, which floating inputs take where the file gives no other.
   virtual at::ScalarType float_type() const = 0;
+  /// For a file without shapes: lines on what can be said of it without any input.
+  virtual std::string outline() const { return {}; }
   /// The graph for inputs like `examples`: a few rows of each of `inputs()`, or an undefined tensor
   /// for an optional one that is left out. Its inputs are the defined ones.
   virtual Model model(const Tensors& examples) const = 0;

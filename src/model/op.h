@@ -25,6 +25,8 @@ struct Tile {
   uint64_t seed = 0;
   /// int64 [n_rows] on `device`: the rows as the generator knows them. Without it no site draws.
   at::Tensor row_ids;
+  /// Dropout keeps everything, as in `eval()`.
+  bool is_plain = false;
 
   int64_t batch_size() const { return n_rows * n_samples; }
 };

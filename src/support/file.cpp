@@ -54,7 +54,7 @@ void File::fail_to(std::string_view action) const {
 }
 
 int64_t File::size() const {
-  struct stat status{};
+  struct stat status {};
   if (::fstat(descriptor_, &status) != 0) fail_to("examine");
   return status.st_size;
 }
@@ -75,6 +75,8 @@ std::string File::text_at(int64_t offset, int64_t n_bytes) const {
   return text;
 }
 
+std::string File::text() const { return text_at(text_at(0, 3) == "\xEF\xBB\xBF" ? 3 : 0, size()); }
+
 void File::write_at(int64_t offset, const void* data, int64_t n_bytes) const {
   for (int64_t done = 0; done < n_bytes;) {
     const auto n =
@@ -93,7 +95,7 @@ void File::sync() const {
 }
 
 bool File::try_lock() const {
-  struct flock whole{};
+  struct flock whole {};
   whole.l_type = F_WRLCK;
   if (::fcntl(descriptor_, F_OFD_SETLK, &whole) == 0) return true;
   if (errno == EAGAIN || errno == EACCES) return false;

@@ -28,6 +28,8 @@ class File {
   void read_at(int64_t offset, void* data, int64_t n_bytes) const;
   /// Up to `n_bytes` from `offset`; fewer where the file ends.
   std::string text_at(int64_t offset, int64_t n_bytes) const;
+  /// All of a UTF-8 file, without its byte-order mark.
+  std::string text() const;
   void write_at(int64_t offset, const void* data, int64_t n_bytes) const;
   void resize(int64_t n_bytes) const;
   void sync() const;

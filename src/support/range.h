@@ -14,6 +14,12 @@ struct Range {
   bool empty() const { return end <= begin; }
   bool operator==(const Range&) const = default;
 
+  Range overlap(Range other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+  /// The same range, counted from `origin`.
+  Range from(int64_t origin) const { return {begin - origin, end - origin}; }
+
   /// Piece `index` when cut into pieces of `length`. Pieces past the end are empty.
   Range piece(int64_t index, int64_t length) const {
     return {std::min(end, begin + index * length), std::min(end, begin + (index + 1) * length)};

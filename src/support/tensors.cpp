@@ -1,5 +1,7 @@
 #include "support/tensors.h"
 
+#include <ATen/core/functional.h>
+
 #include "support/errors.h"
 
 namespace dropcast {
@@ -26,7 +28,7 @@ Shape with_rows(int64_t n_rows, at::IntArrayRef shape) {
 }
 
 at::Tensor take_rows(const at::Tensor& tensor, Range rows) {
-  return tensor.narrow(0, rows.begin, rows.size());
+  return tensor.defined() ? tensor.narrow(0, rows.begin, rows.size()) : tensor;
 }
 
 Tensors take_rows(const Tensors& tensors, Range rows) {
@@ -35,8 +37,18 @@ Tensors take_rows(const Tensors& tensors, Range rows) {
   return result;
 }
 
+Tensors join_rows(const std::vector<Tensors>& pieces) {
+  if (pieces.size() == 1) return pieces[0];
+  Tensors result;
+  for (size_t i = 0; i < pieces.at(0).size(); ++i) {
+    const Tensors parts = c10::fmap(pieces, [i](const Tensors& piece) { return piece[i]; });
+    result.push_back(parts[0].defined() ? at::cat(parts) : at::Tensor());
+  }
+  return result;
+}
+
 at::Tensor pad_rows(const at::Tensor& tensor, int64_t n_rows) {
-  if (tensor.size(0) >= n_rows) return tensor;
+  if (!tensor.defined() || tensor.size(0) >= n_rows) return tensor;
   const at::Tensor last = tensor.narrow(0, tensor.size(0) - 1, 1);
   return at::cat({tensor, last.expand(with_rows(n_rows - tensor.size(0), last.sizes().slice(1)))});
 }
@@ -45,6 +57,19 @@ Tensors pad_rows(const Tensors& tensors, int64_t n_rows) {
   Tensors result;
   for (const at::Tensor& tensor : tensors) result.push_back(pad_rows(tensor, n_rows));
   return result;
+}
+
+Tensors clone(const Tensors& tensors) {
+  return c10::fmap(tensors, [](const at::Tensor& tensor) { return tensor.clone(); });
+}
+
+Tensors to_device(const Tensors& tensors, at::Device device) {
+  return c10::fmap(tensors, [&](const at::Tensor& tensor) { return tensor.to(device); });
+}
+
+bool is_only_reference(const at::Tensor& tensor) {
+  return tensor.use_count() == 1 && tensor.storage().use_count() == 1 &&
+         tensor.is_non_overlapping_and_dense();
 }
 
 int64_t first_flagged_row(const at::Tensor& flags) {

@@ -25,13 +25,22 @@ std::string message_of(const std::exception& error);
 /// `shape` behind a first axis of `n_rows`.
 Shape with_rows(int64_t n_rows, at::IntArrayRef shape);
 
-/// A view of `rows` along axis 0.
+/// A view of `rows` along axis 0. Here and below, an undefined tensor stays undefined.
 at::Tensor take_rows(const at::Tensor& tensor, Range rows);
 Tensors take_rows(const Tensors& tensors, Range rows);
+
+/// Concatenates each tensor of the pieces along axis 0.
+Tensors join_rows(const std::vector<Tensors>& pieces);
 
 /// Repeats the last row until there are `n_rows`.
 at::Tensor pad_rows(const at::Tensor& tensor, int64_t n_rows);
 Tensors pad_rows(const Tensors& tensors, int64_t n_rows);
+
+Tensors clone(const Tensors& tensors);
+Tensors to_device(const Tensors& tensors, at::Device device);
+
+/// Whether nothing else can see the tensor's memory, so that an op may write its result there.
+bool is_only_reference(const at::Tensor& tensor);
 
 /// The first position along axis 0 at which `flags` has a true element, or -1.
 int64_t first_flagged_row(const at::Tensor& flags);

@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.24)
+project(dropcast VERSION 0.1.0 LANGUAGES C CXX)
+
+option(DROPCAST_CUDA "Build for GPUs, with NCCL" OFF)
+option(DROPCAST_TESTS "Build the unit tests" ${PROJECT_IS_TOP_LEVEL})
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+
+include(cmake/dependencies.cmake)
+
+# A source's name says what it is for: *_cuda and nccl_* need CUDA, and *_absent stands in for it.
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp src/*/*.cu)
+list(FILTER sources EXCLUDE REGEX "/src/cli/[^/]*$")
+if(DROPCAST_CUDA)
+  list(FILTER sources EXCLUDE REGEX "_absent\\.cpp$")
+else()
+  list(FILTER sources EXCLUDE REGEX "(_cuda\\.c[a-z]+|/nccl_[a-z]+\\.cpp)$")
+endif()
+
+add_library(dropcast_core OBJECT ${sources})
+target_include_directories(dropcast_core PUBLIC include src)
+target_compile_definitions(dropcast_core PUBLIC DROPCAST_VERSION="${PROJECT_VERSION}")
+target_compile_options(dropcast_core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+target_link_libraries(dropcast_core PUBLIC dropcast_dependencies)
+target_precompile_headers(dropcast_core PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/src/support/precompiled.h>")
+
+# Vector code is compiled once for each instruction set, and has no need of LibTorch.
+file(GLOB vector_sources CONFIGURE_DEPENDS src/*/*_vector.cpp)
+set_source_files_properties(${vector_sources} PROPERTIES
+  SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
+
+add_executable(dropcast_program src/cli/main.cpp src/cli/options.cpp)
+set_target_properties(dropcast_program PROPERTIES OUTPUT_NAME dropcast)
+target_link_libraries(dropcast_program PRIVATE dropcast_core Boost::program_options)

@@ -1,0 +1,38 @@
+# Finds what dropcast builds on, and gathers it in the target dropcast_dependencies.
+
+if(DROPCAST_CUDA)
+  # LibTorch reads this list and ignores CMAKE_CUDA_ARCHITECTURES. The PTX serves later cards.
+  if(NOT DEFINED TORCH_CUDA_ARCH_LIST AND NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})
+    set(TORCH_CUDA_ARCH_LIST "7.5;8.0;9.0+PTX")
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  enable_language(CUDA)
+endif()
+
+find_package(Torch 2.10 REQUIRED)
+find_package(MPI REQUIRED COMPONENTS C)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+find_package(Boost 1.74 REQUIRED CONFIG COMPONENTS program_options)
+find_package(fmt 9 REQUIRED)
+find_package(hwy 1.1 REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(PNG REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+
+add_library(dropcast_dependencies INTERFACE)
+target_include_directories(dropcast_dependencies SYSTEM INTERFACE "${XXHASH_INCLUDE_DIR}")
+target_compile_definitions(dropcast_dependencies INTERFACE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+target_link_libraries(dropcast_dependencies INTERFACE
+  torch MPI::MPI_C OpenMP::OpenMP_CXX Threads::Threads Boost::headers fmt::fmt hwy::hwy
+  nlohmann_json::nlohmann_json PNG::PNG)
+
+if(DROPCAST_CUDA)
+  # It must be the NCCL that LibTorch loads. pip keeps that beside the torch package.
+  set(beside_torch "${TORCH_INSTALL_PREFIX}/../nvidia/nccl" "${TORCH_INSTALL_PREFIX}")
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${beside_torch} PATH_SUFFIXES include REQUIRED)
+  find_library(NCCL_LIBRARY NAMES libnccl.so.2 HINTS ${beside_torch} PATH_SUFFIXES lib REQUIRED)
+  find_package(CUDAToolkit REQUIRED)
+  target_include_directories(dropcast_dependencies SYSTEM INTERFACE "${NCCL_INCLUDE_DIR}")
+  target_link_libraries(dropcast_dependencies INTERFACE "${NCCL_LIBRARY}" CUDA::cudart)
+endif()

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace dropcast {
+
+/// A rate for the sites or modules whose names match a shell pattern.
+struct NamedRate {
+  std::string pattern;
+  double rate = 0;
+};
+
+/// Which sites draw, and at what rates. By default, all of them, as in training.
+struct SiteSettings {
+  bool no_dropout = false;
+  std::vector<std::string> only;  ///< Patterns. Empty for all sites.
+  std::vector<std::string> skip;
+  bool only_last = false;
+  std::vector<NamedRate> rates;
+  std::optional<double> attention_rate;
+  std::vector<NamedRate> added;  ///< Dropout on the input of these modules.
+  bool same_masks_for_all_rows = false;
+};
+
+struct NamedPath {
+  std::string name;  ///< May be empty for a model with one input.
+  std::filesystem::path path;
+};
+
+/// One set of rows.
+struct DataSettings {
+  std::vector<NamedPath> inputs;
+  std::filesystem::path labels;
+  std::filesystem::path rows;
+};
+
+/// What the model's output means, and what to work out from it.
+struct TaskSettings {
+  std::string name = "raw";
+  std::string output_kind = "auto";
+  bool multi_label = false;
+  int64_t ignore_index = -100;
+  int64_t top_k = 5;
+  std::optional<double> noise_precision;
+  double coverage = 0.9;
+  std::filesystem::path class_names;
+  int64_t most_uncertain = 0;
+  std::string rank_by;
+};
+
+/// The options of `dropcast run`, which docs/options.md describes. A count of 0 means automatic.
+struct Settings {
+  std::filesystem::path model;
+  DataSettings data;
+  DataSettings calibration;
+  DataSettings ood;
+  std::string output;
+
+  std::filesystem::path out;
+  bool overwrite = false;
+  bool resume = false;
+  bool save_samples = false;
+  double checkpoint_every_s = 60;
+
+  TaskSettings task;
+  int64_t samples = 30;
+  uint64_t seed = 0;
+  SiteSettings sites;
+
+  std::string device = "auto";
+  std::vector<int> devices;
+  std::string split = "samples";
+  std::string transport = "auto";
+  int64_t batch_size = 0;
+  int threads = 0;
+  int workers = 1;
+  double timeout_s = 60;
+  bool quiet = false;
+};
+
+}  // namespace dropcast

@@ -1,0 +1,93 @@
+#include <malloc.h>
+
+#include <csignal>
+
+#include "cli/options.h"
+#include "job/job.h"
+#include "results/report.h"
+#include "results/scaling.h"
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+std::atomic<bool> wants_to_stop = false;
+
+void prepare_process() {
+  struct sigaction on_request {};
+  on_request.sa_handler = [](int /*signal*/) { wants_to_stop = true; };
+  on_request.sa_flags = SA_RESTART;
+  ::sigaction(SIGUSR1, &on_request, nullptr);
+  // A limit on file size then shows as a failed write, and a closed log does not end the job.
+  std::signal(SIGXFSZ, SIG_IGN);
+  std::signal(SIGPIPE, SIG_IGN);
+  // Tiles come and go at the same sizes. Fresh pages for each would cost more than most kernels.
+  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
+}
+
+/// Runs `work`. If it throws, the rank that `speaks` prints why.
+int exit_code_of(bool speaks, const std::function<int()>& work) {
+  try {
+    return work();
+  } catch (const std::exception&) {
+    const Failure failure = Failure::current();
+    if (speaks) failure.print();
+    return failure.exit_code;
+  }
+}
+
+int run_on_ranks(const std::vector<std::string>& arguments, double timeout_s) {
+  const MpiSession mpi;
+  const World world(MPI_COMM_WORLD, timeout_s);
+  // A failed launch makes every process rank 0. The others stay silent, and must not end the job
+  // before the first has spoken.
+  if (const int code =
+          exit_code_of(is_first_launched(), [&] { return check_launch(world.size()), 0; })) {
+    if (!is_first_launched()) std::this_thread::sleep_for(std::chrono::seconds(2));
+    return code;
+  }
+  const int code = exit_code_of(world.is_root(), [&] {
+    Command command;
+    world.together([&] { command = parse_command(arguments); });
+    if (command.name == "run")
+      return run_job(world, command.settings, wants_to_stop) ? 0 : kExitResumable;
+    const std::string text = list_devices(world, command.settings);
+    if (world.is_root()) fmt::print("{}", text);
+    return 0;
+  });
+  // A launcher may kill all ranks as soon as one exits non-zero.
+  world.all().max(0);
+  return code;
+}
+
+std::string run_alone(const Command& command) {
+  if (!command.reply.empty()) return command.reply;
+  if (command.name == "inspect") return inspect_model(command.settings, command.shows_graph);
+  if (command.name == "report") return rebuild_report(command.folders.at(0));
+  return study_scaling(command.folders, command.settings.out, command.settings.overwrite);
+}
+
+int run_program(const std::vector<std::string>& arguments) {
+  prepare_process();
+  Command command;
+  // Bad usage is found again once the ranks have met, so that one of them reports it.
+  const bool is_valid =
+      exit_code_of(false, [&] { return command = parse_command(arguments), 0; }) == 0;
+  if (!is_valid ||
+      (command.reply.empty() && (command.name == "run" || command.name == "devices"))) {
+    return run_on_ranks(arguments, std::max(1.0, command.settings.timeout_s));
+  }
+  if (!is_first_launched()) return 0;
+  fmt::print("{}", run_alone(command));
+  return 0;
+}
+
+}  // namespace
+}  // namespace dropcast
+
+int main(int argc, char** argv) {
+  return dropcast::exit_code_of(true, [&] {
+    return dropcast::run_program({argv + 1, argv + argc});
+  });
+}

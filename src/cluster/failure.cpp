@@ -1,0 +1,35 @@
+#include "cluster/failure.h"
+
+#include <unistd.h>
+
+#include "support/errors.h"
+#include "support/tensors.h"
+
+namespace dropcast {
+
+Failure Failure::current() {
+  try {
+    throw;
+  } catch (const InputError& error) {
+    return {kExitBadInput, error.what()};
+  } catch (const std::exception& error) {
+    return {kExitFailure, message_of(error)};
+  }
+}
+
+Failure Failure::parse(const std::string& text) { return {text.at(0) - '0', text.substr(1)}; }
+
+std::string Failure::serialise() const { return fmt::format("{}{}", exit_code, message); }
+
+void Failure::print() const {
+  // On a terminal, the line may hold a progress bar.
+  fmt::print(stderr, "{}dropcast: error: {}\n", ::isatty(STDERR_FILENO) != 0 ? "\r\033[K" : "",
+             message);
+}
+
+void Failure::raise() const {
+  if (exit_code == kExitBadInput) throw InputError(message);
+  throw std::runtime_error(message);
+}
+
+}  // namespace dropcast

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace dropcast {
+
+constexpr int kExitFailure = 1;
+constexpr int kExitBadInput = 2;
+constexpr int kExitResumable = 75;
+
+/// Why a job ends, in a form that can be sent to another rank.
+struct Failure {
+  int exit_code = kExitFailure;
+  std::string message;
+
+  /// Of the exception that is being handled.
+  static Failure current();
+  static Failure parse(const std::string& text);
+  std::string serialise() const;
+  /// Writes the "dropcast: error:" line.
+  void print() const;
+  [[noreturn]] void raise() const;
+};
+
+}  // namespace dropcast

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "data/source.h"
+#include "support/file.h"
+
+namespace dropcast {
+
+/// A folder of .npy files that are written and read in parts, from any thread.
+class ArrayStore {
+ public:
+  explicit ArrayStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  const std::filesystem::path& folder() const { return folder_; }
+
+  /// Makes the file, or keeps what it holds if it is there.
+  void create(const std::string& name, const Shape& shape, at::ScalarType dtype);
+  /// Writes `values`, converted to the array's dtype, from that element of the flattened array on.
+  void write_at(const std::string& name, int64_t element, const at::Tensor& values);
+  void write(const std::string& name, int64_t first_row, const at::Tensor& rows);
+  /// Makes all that was written durable.
+  void sync();
+
+  bool has(const std::string& name) const;
+  const Source& operator[](const std::string& name) const;
+
+ private:
+  struct Output {
+    File file;
+    int64_t data_offset;
+    at::ScalarType dtype;
+  };
+
+  std::filesystem::path path_of(const std::string& name) const { return folder_ / (name + ".npy"); }
+
+  std::filesystem::path folder_;
+  mutable std::mutex mutex_;
+  std::map<std::string, Output> outputs_;
+  mutable std::map<std::string, std::unique_ptr<Source>> sources_;
+};
+
+/// Visits all rows of `source` in ranges of bounded memory.
+void for_each_chunk(const Source& source, const std::function<void(Range)>& visit);
+
+}  // namespace dropcast

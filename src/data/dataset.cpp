@@ -1,0 +1,62 @@
+#include "data/dataset.h"
+
+#include "data/array_store.h"
+#include "support/errors.h"
+
+namespace dropcast {
+
+Dataset::Dataset(const Settings& settings, const ModelFile& model) {
+  const auto add = [&](const std::string& prefix, const DataSettings& files) {
+    if (files.inputs.empty()) return;
+    const Inputs& set = sets_.emplace_back(files, model);
+    const int64_t begin = spans_.empty() ? 0 : n_rows();
+    spans_.push_back({prefix, {begin, begin + set.n_rows()}, set.labels() != nullptr});
+    const auto same_layout = [](const at::Tensor& a, const at::Tensor& b) {
+      return a.sizes() == b.sizes() && a.dtype() == b.dtype();
+    };
+    if (sets_.size() > 1 &&
+        !std::ranges::equal(set.read({0, 1}).inputs, main().read({0, 1}).inputs, same_layout)) {
+      refuse("the rows of {} differ in shape or dtype from those of --input",
+             files.inputs[0].path.string());
+    }
+  };
+  add("", settings.data);
+  add(kCalibrationPrefix, settings.calibration);
+  add(kOodPrefix, settings.ood);
+}
+
+void Dataset::check_labels(LabelCheck check) {
+  check_ = std::move(check);
+  for (const Inputs& set : sets_) {
+    if (set.labels() == nullptr) continue;
+    for_each_chunk(*set.labels(), [&](Range chunk) {
+      chunk = chunk.overlap({0, set.n_rows()});
+      if (!chunk.empty()) blank_label_ = at::zeros_like(read_labels(set, set.row_ids(chunk))[0]);
+    });
+  }
+}
+
+at::Tensor Dataset::read_labels(const Inputs& set, const at::Tensor& row_ids) const {
+  if (set.labels() != nullptr) return check_(set.labels()->gather(row_ids), row_ids).contiguous();
+  return blank_label_.expand(with_rows(row_ids.numel(), blank_label_.sizes())).contiguous();
+}
+
+Batch Dataset::read(Range positions) const {
+  std::vector<Tensors> pieces;
+  for (size_t i = 0; i < sets_.size(); ++i) {
+    const Range part = positions.overlap(spans_[i].positions);
+    if (part.empty()) continue;
+    Batch batch = sets_[i].read(part.from(spans_[i].positions.begin));
+    if (blank_label_.defined()) batch.labels = read_labels(sets_[i], batch.row_ids);
+    pieces.push_back(batch.tensors());
+  }
+  return Batch::of(join_rows(pieces));
+}
+
+std::string Dataset::digest() const {
+  std::string text;
+  for (size_t i = 0; i < sets_.size(); ++i) text += spans_[i].prefix + sets_[i].digest() + ";";
+  return text;
+}
+
+}  // namespace dropcast

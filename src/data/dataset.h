@@ -1,0 +1,46 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "data/inputs.h"
+
+namespace dropcast {
+
+/// The arrays of the calibration and out-of-distribution sets have these before their names.
+inline const std::string kCalibrationPrefix = "calibration_";
+inline const std::string kOodPrefix = "ood_";
+
+/// Where one set lies among all the positions of a job.
+struct SetSpan {
+  std::string prefix;
+  Range positions;
+  bool has_labels = false;
+};
+
+/// All the rows of a job, end to end: the main set, then the calibration and OOD sets if given.
+class Dataset {
+ public:
+  Dataset(const Settings& settings, const ModelFile& model);
+
+  const Inputs& main() const { return sets_.front(); }
+  const std::vector<SetSpan>& spans() const { return spans_; }
+  int64_t n_rows() const { return spans_.back().positions.end; }
+
+  /// Reads every label once, so that a bad one is refused before any sampling. From then on,
+  /// batches have labels if any set has: zeros for the rows of a set without.
+  void check_labels(LabelCheck check);
+  /// Thread-safe.
+  Batch read(Range positions) const;
+  std::string digest() const;
+
+ private:
+  at::Tensor read_labels(const Inputs& set, const at::Tensor& row_ids) const;
+
+  std::vector<Inputs> sets_;
+  std::vector<SetSpan> spans_;
+  LabelCheck check_;
+  at::Tensor blank_label_;
+};
+
+}  // namespace dropcast

@@ -1,0 +1,167 @@
+#include "data/inputs.h"
+
+#include <algorithm>
+
+#include "data/row_list.h"
+#include "support/errors.h"
+#include "support/file.h"
+
+namespace dropcast {
+namespace {
+
+/// For each of the model's inputs, its file, or null for an optional one that has none.
+std::vector<const NamedPath*> match_files(const std::vector<NamedPath>& paths,
+                                          const std::vector<InputSpec>& specs) {
+  const auto names =
+      fmt::to_string(fmt::join(c10::fmap(specs, std::mem_fn(&InputSpec::name)), ", "));
+  std::vector<const NamedPath*> matched(specs.size());
+  for (const NamedPath& path : paths) {
+    if (path.name.empty() && paths.size() > 1) {
+      refuse("with several inputs, give each as --input NAME=PATH. The model takes: {}", names);
+    }
+    const size_t place =
+        path.name.empty() ? 0
+                          : std::ranges::find(specs, path.name, &InputSpec::name) - specs.begin();
+    if (place == specs.size()) refuse("the model has no input {}. It takes: {}", path.name, names);
+    if (matched[place] != nullptr) refuse("the input {} is given twice", path.name);
+    matched[place] = &path;
+  }
+  for (size_t place = 0; place < specs.size(); ++place) {
+    if (matched[place] == nullptr && !specs[place].is_optional) {
+      refuse("the model's input {0} has no file. Give --input {0}=PATH. The model takes: {1}",
+             specs[place].name, names);
+    }
+  }
+  return matched;
+}
+
+bool fits(at::IntArrayRef row_shape, const std::vector<AxisSpec>& axes) {
+  return std::ranges::equal(row_shape, axes, [](int64_t size, const AxisSpec& axis) {
+    return size >= axis.least && size <= axis.most;
+  });
+}
+
+void check_shape(const Source& source, const std::string& path, const InputSpec& spec) {
+  if (!spec.row_axes || fits(source.row_shape(), *spec.row_axes)) return;
+  Shape channels_first = source.row_shape().vec();
+  if (!channels_first.empty()) std::ranges::rotate(channels_first, channels_first.end() - 1);
+  std::string hint;
+  if (fits(channels_first, *spec.row_axes)) {
+    hint = ". The file has its channels last: move them to axis 1";
+  } else if (fits(source.shape(), *spec.row_axes)) {
+    hint = ". The file looks like one row, or lacks an axis of size 1";
+  }
+  for (size_t i = 0; i < spec.row_axes->size(); ++i) {
+    const AxisSpec& axis = (*spec.row_axes)[i];
+    if (axis.is_fixed() || (axis.least == 0 && axis.most == AxisSpec().most)) continue;
+    hint += fmt::format(". Axis {} takes sizes from {}{}", i + 1, axis.least,
+                        axis.most == AxisSpec().most ? "" : fmt::format(" to {}", axis.most));
+  }
+  refuse("{} has rows of shape {}, but the model's input {} takes {}{}", path,
+         shape_text(source.row_shape()), spec.name, shape_text(spec.row_shape()), hint);
+}
+
+at::ScalarType choose_dtype(const Source& source, const std::string& path, const InputSpec& spec,
+                            at::ScalarType float_type) {
+  const at::ScalarType held = source.dtype();
+  const at::ScalarType whole = held == at::kBool || held == at::kByte ? held : at::kLong;
+  const at::ScalarType wanted = spec.dtype.value_or(at::isFloatingType(held) ? float_type : whole);
+  if (held == at::kByte && at::isFloatingType(wanted)) {
+    refuse(
+        "{} holds uint8 values and the model takes {}. Whether 255 means 255 or 1 is not "
+        "guessed: save the array as floats, scaled as in training",
+        path, dtype_text(wanted));
+  }
+  return wanted;
+}
+
+/// Refuses values that are not numbers, or that the model's dtype can't hold.
+at::Tensor convert(const at::Tensor& values, at::ScalarType dtype, const at::Tensor& row_ids,
+                   const std::filesystem::path& path) {
+  at::Tensor converted = values.to(dtype);
+  const bool is_float = at::isFloatingType(dtype);
+  if (is_float ? std::isfinite(converted.sum(at::kFloat).item<double>())
+               : dtype == values.scalar_type()) {
+    return converted;
+  }
+  const at::Tensor wide = values.to(at::kDouble);
+  const int64_t bad =
+      first_flagged_row(is_float ? ~converted.isfinite() : converted.to(at::kDouble) != wide);
+  if (bad < 0) return converted;
+  std::string fault =
+      fmt::format("a value that {}, which the model takes, can't hold", dtype_text(dtype));
+  if (wide[bad].isinf().any().item<bool>()) fault = "an infinite value";
+  if (wide[bad].isnan().any().item<bool>()) fault = "a NaN";
+  refuse("row {} of {} has {}", row_ids[bad].item<int64_t>(), path.string(), fault);
+}
+
+}  // namespace
+
+Tensors Batch::tensors() const {
+  Tensors all{row_ids, labels};
+  all.insert(all.end(), inputs.begin(), inputs.end());
+  return all;
+}
+
+Batch Batch::of(const Tensors& tensors) {
+  return {{tensors.begin() + 2, tensors.end()}, tensors[0], tensors[1]};
+}
+
+Batch Batch::map(const std::function<at::Tensor(const at::Tensor&)>& change) const {
+  return of(c10::fmap(tensors(), [&](const at::Tensor& tensor) {
+    return tensor.defined() ? change(tensor) : tensor;
+  }));
+}
+
+Inputs::Inputs(const DataSettings& files, const ModelFile& model) {
+  const std::vector<const NamedPath*> matched = match_files(files.inputs, model.inputs());
+  for (int64_t place = 0; place < std::ssize(matched); ++place) {
+    if (matched[place] == nullptr) continue;
+    const std::string path = matched[place]->path.string();
+    std::unique_ptr<Source> source = open_source(path, "input");
+    check_shape(*source, path, model.inputs()[place]);
+    if (!columns_.empty() && source->n_rows() != n_file_rows()) {
+      refuse("{} has {} rows and {} has {}", columns_[0].path.string(), n_file_rows(), path,
+             source->n_rows());
+    }
+    const auto dtype = choose_dtype(*source, path, model.inputs()[place], model.float_type());
+    columns_.push_back({place, path, std::move(source), dtype});
+  }
+  if (n_file_rows() > std::numeric_limits<uint32_t>::max()) {
+    refuse("the input has {} rows; the limit is 4,294,967,295", n_file_rows());
+  }
+  if (!files.labels.empty()) labels_ = open_source(files.labels, "labels");
+  if (labels_ && labels_->n_rows() != n_file_rows()) {
+    refuse("the labels {} have {} rows, but the input has {}", files.labels.string(),
+           labels_->n_rows(), n_file_rows());
+  }
+  if (files.rows.empty()) return;
+  rows_ = read_row_list(files.rows, n_file_rows());
+  rows_digest_ = File::read(files.rows, "rows").digest();
+}
+
+at::Tensor Inputs::row_ids(Range positions) const {
+  return rows_.defined() ? take_rows(rows_, positions).clone()
+                         : at::arange(positions.begin, positions.end, at::kLong);
+}
+
+Batch Inputs::read(Range positions) const {
+  Batch batch{{}, row_ids(positions), {}};
+  for (const Column& column : columns_) {
+    batch.inputs.push_back(
+        convert(column.source->gather(batch.row_ids), column.dtype, batch.row_ids, column.path));
+  }
+  return batch;
+}
+
+Shape Inputs::places() const { return c10::fmap(columns_, std::mem_fn(&Column::place)); }
+
+std::string Inputs::digest() const {
+  std::string text = rows_digest_ + (labels_ ? " labels:" + labels_->digest() : "");
+  for (const Column& column : columns_) {
+    text += fmt::format(" {}:{}", column.place, column.source->digest());
+  }
+  return text;
+}
+
+}  // namespace dropcast

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "data/source.h"
+#include "dropcast/settings.h"
+#include "model/model.h"
+
+namespace dropcast {
+
+struct Batch {
+  Tensors inputs;
+  at::Tensor row_ids;  ///< int64: each row's index in the input files.
+  at::Tensor labels;   ///< Undefined if there are none.
+
+  /// The row ids, the labels, then the inputs.
+  Tensors tensors() const;
+  static Batch of(const Tensors& tensors);
+  /// Applies `change` to each tensor that is defined.
+  Batch map(const std::function<at::Tensor(const at::Tensor&)>& change) const;
+};
+
+/// Checks the labels of some rows and gives them their shape and dtype. Takes the row ids too.
+using LabelCheck = std::function<at::Tensor(const at::Tensor&, const at::Tensor&)>;
+
+/// The user's files, matched with a model's inputs. A position counts the rows that the job takes,
+/// which with `--rows` are not all of them.
+class Inputs {
+ public:
+  /// Refuses files that don't fit the model.
+  Inputs(const DataSettings& files, const ModelFile& model);
+
+  int64_t n_rows() const { return rows_.defined() ? rows_.numel() : n_file_rows(); }
+  int64_t n_file_rows() const { return columns_.front().source->n_rows(); }
+  at::Tensor row_ids(Range positions) const;
+  /// On the CPU, in the model's dtypes, without labels. Refuses a NaN, naming its row. Thread-safe.
+  Batch read(Range positions) const;
+  /// Null if there are none.
+  const Source* labels() const { return labels_.get(); }
+  /// For each of `Batch::inputs`, its place among the model's inputs.
+  Shape places() const;
+  /// A hash of all the files and of the choice of rows.
+  std::string digest() const;
+
+ private:
+  struct Column {
+    int64_t place;
+    std::filesystem::path path;
+    std::unique_ptr<Source> source;
+    at::ScalarType dtype;
+  };
+
+  std::vector<Column> columns_;
+  std::unique_ptr<Source> labels_;
+  at::Tensor rows_;
+  std::string rows_digest_;
+};
+
+}  // namespace dropcast

@@ -1,0 +1,140 @@
+#include "job/exchange.h"
+
+namespace dropcast {
+namespace {
+
+/// The all-gather's buffer, whatever the number of ranks.
+constexpr int64_t kGatherBytes = 8 << 20;
+
+}  // namespace
+
+Exchange::Exchange(const Setup& setup, Recorder* recorder, PhaseTimes& times)
+    : setup_(setup),
+      recorder_(recorder),
+      times_(times),
+      row_group_(setup.grid.row_group(setup.world.rank())),
+      readers_(setup.is_leader() ? setup.settings.workers : 0) {}
+
+Range Exchange::positions(int64_t step, int row_group) const {
+  return setup_.grid.batch(setup_.rows, setup_.tiling.batch_rows, step, row_group);
+}
+
+bool Exchange::vote(bool wants_to_stop) {
+  return setup_.world.all().max(wants_to_stop ? 1 : 0) == 1;
+}
+
+Batch Exchange::read_ahead(int64_t step) {
+  const int64_t n_ahead = std::max(setup_.settings.workers, 1);
+  for (int64_t next = step + std::ssize(reads_); next < step + n_ahead && !positions(next).empty();
+       ++next) {
+    reads_.push_back(readers_.submit([this, next] {
+      const auto timed = times_.measure(Phase::kReading);
+      return setup_.dataset->read(positions(next));
+    }));
+  }
+  Batch batch = reads_.front().get();
+  reads_.pop_front();
+  return batch;
+}
+
+Batch Exchange::broadcast(int64_t step) {
+  const int64_t n_rows = positions(step).size();
+  if (n_rows == 0) return {};
+  const Batch source = setup_.is_leader() ? read_ahead(step) : setup_.examples;
+  const auto timed = times_.measure(Phase::kBroadcast);
+  return source.map([&](const at::Tensor& rows) {
+    at::Tensor tensor = setup_.is_leader() ? rows.to(setup_.device)
+                                           : at::empty(with_rows(n_rows, rows.sizes().slice(1)),
+                                                       rows.options().device(setup_.device));
+    setup_.transport->broadcast(tensor);
+    return tensor;
+  });
+}
+
+Tensors Exchange::join_boundary(const Tensors& pieces) {
+  const auto timed = times_.measure(Phase::kGather);
+  return c10::fmap(pieces, [&](const at::Tensor& piece) {
+    return setup_.transport->all_gather(piece.contiguous())
+        .flatten(0, 1)
+        .contiguous(piece.suggest_memory_format());
+  });
+}
+
+void Exchange::save_samples(int64_t step, int64_t round, int64_t round_length,
+                            const at::Tensor& kept) {
+  const World& world = setup_.world;
+  if (!world.is_root()) return send(world.all(), 0, kept);
+  for (int rank = 0; rank < world.size(); ++rank) {
+    const Range rows = positions(step, setup_.grid.row_group(rank));
+    if (rows.empty()) break;
+    const Range samples =
+        setup_.grid.samples(rank, setup_.settings.samples).piece(round, round_length);
+    recorder_->write_samples(
+        rows, samples,
+        rank == 0 ? kept.cpu()
+                  : receive(world.all(), rank, {rows.size(), samples.size(), kept.size(2)},
+                            kept.scalar_type()));
+  }
+}
+
+void Exchange::all_gather(Moments& moments) {
+  const int size = setup_.group.size();
+  const at::Tensor flat = moments.values.view({-1, 2});
+  const int64_t length = ceil_div(kGatherBytes / 16, size);
+  for (int64_t piece = 0; piece * length < flat.size(0); ++piece) {
+    const at::Tensor mine = take_rows(flat, Range{0, flat.size(0)}.piece(piece, length));
+    const at::Tensor all = setup_.transport->all_gather(mine);
+    Moments total{moments.n_samples, mine, {}};
+    for (int rank = 1; rank < size && setup_.is_leader(); ++rank) {
+      total.merge({setup_.grid.samples(rank, setup_.settings.samples).size(), all[rank], {}});
+    }
+  }
+  if (moments.log_sum.defined())
+    moments.log_sum = setup_.transport->all_gather(moments.log_sum).logsumexp(0);
+  moments.n_samples = setup_.settings.samples;
+}
+
+void Exchange::pass_to_leader(Moments& plain, const Moments& like) const {
+  const Group& group = setup_.group;
+  const int last = group.size() - 1;
+  for (at::Tensor Moments::*part : {&Moments::values, &Moments::log_sum}) {
+    if (last == 0 || !(like.*part).defined()) continue;
+    if (group.rank() == last) send(group, 0, plain.*part);
+    if (group.rank() == 0)
+      plain.*part = receive(group, last, (like.*part).sizes(), at::kDouble).to(setup_.device);
+  }
+  plain.n_samples = 1;
+}
+
+void Exchange::gather(int64_t step, const Batch& batch, Share share) {
+  if (positions(step).empty()) return;
+  const World& world = setup_.world;
+  Arrays finished;
+  {
+    const auto timed = times_.measure(Phase::kGather);
+    all_gather(share.samples);
+    if (setup_.scores_plain_pass()) pass_to_leader(share.plain, share.samples);
+    if (!setup_.is_leader()) return;
+    finished = finish_rows(setup_, batch, Estimate::of(share.samples), share.plain);
+    share = {};
+    for (size_t i = 0; i < finished.size() && !world.is_root(); ++i) {
+      send(world.all(), 0, finished[i].rows);
+    }
+  }
+  if (!world.is_root()) return;
+  recorder_->write(positions(step), finished);
+  for (int other = 1; other < setup_.grid.n_row_groups && !positions(step, other).empty();
+       ++other) {
+    Arrays arrays = finished;
+    for (Array& array : arrays) {
+      const auto timed = times_.measure(Phase::kGather);
+      array.rows = receive(world.all(), setup_.grid.leader(other),
+                           with_rows(positions(step, other).size(), array.rows.sizes().slice(1)),
+                           array.rows.scalar_type());
+    }
+    recorder_->write(positions(step, other), std::move(arrays));
+  }
+  recorder_->end_step();
+}
+
+}  // namespace dropcast

@@ -1,0 +1,95 @@
+#include "data/inputs.h"
+#include "job/job.h"
+#include "job/settings.h"
+#include "plan/plan.h"
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+/// Rows of ones in the shapes that the file gives, or nothing if it gives none.
+Tensors made_up_rows(const ModelFile& file) {
+  Tensors rows;
+  for (const InputSpec& input : file.inputs()) {
+    if (!input.row_axes) return {};
+    rows.push_back(at::ones(
+        with_rows(2, c10::fmap(*input.row_axes, std::mem_fn(&AxisSpec::example))), input.dtype));
+  }
+  return rows;
+}
+
+Tensors first_rows(const ModelFile& file, const DataSettings& data) {
+  const Inputs inputs(data, file);
+  const Batch batch = inputs.read({0, std::min<int64_t>(inputs.n_rows(), 3)});
+  Tensors rows(file.inputs().size());
+  for (size_t i = 0; i < batch.inputs.size(); ++i) rows[inputs.places()[i]] = batch.inputs[i];
+  return rows;
+}
+
+std::string inputs_text(const ModelFile& file) {
+  std::string text = fmt::format("format: {}\ninputs:\n", file.format());
+  for (const InputSpec& input : file.inputs()) {
+    text += fmt::format("  {}  {}  {}{}\n", input.name, input.dtype ? dtype_text(*input.dtype) : "",
+                        input.row_axes ? "rows of " + shape_text(input.row_shape()) : "",
+                        input.is_optional ? "(optional)" : "");
+  }
+  return text;
+}
+
+std::string sites_text(const std::vector<Site>& sites) {
+  size_t width = 0;
+  for (const Site& site : sites) width = std::max(width, site.name.size());
+  std::string text = fmt::format("sites: {} on, of {}\n",
+                                 std::ranges::count_if(sites, &Site::is_on), sites.size());
+  for (const Site& site : sites) {
+    std::string rate = site.is_dropout() ? fmt::format("{:g}", site.rate) : "-";
+    if (site.has_lost_rate) rate = "lost in eval mode: give --attention-dropout";
+    text += fmt::format("  {:<{}}  {:<16}  {}\n", site.name, width, site.kind_text(), rate);
+  }
+  return text;
+}
+
+std::string plan_text(const Plan& plan, int64_t n_samples) {
+  std::string text = "outputs:\n";
+  for (const PlannedOutput& output : plan.outputs) {
+    text += fmt::format("  {}  {}  rows of {}\n", output.name, dtype_text(output.dtype),
+                        shape_text(output.row_shape));
+  }
+  text += sites_text(plan.sites);
+  text += fmt::format("frozen norms: {}\n", plan.frozen_norms.size());
+  for (const std::string& name : plan.frozen_norms) text += fmt::format("  {}\n", name);
+  const double shared = plan.shared_cost.flops;
+  const double sampled = plan.sampled_cost.flops;
+  const double pass = std::max(shared + sampled, 1.0);
+  text += fmt::format(
+      "shared arithmetic: {:.1f}% of {:.3g} MFLOP a row, so {} samples cost {:.1f} plain passes\n",
+      100 * shared / pass, pass / 1e6, n_samples,
+      (shared + sampled * static_cast<double>(n_samples)) / pass);
+  return text + fmt::format("samples of a row run {}\n",
+                            plan.takes_one_sample ? "one at a time" : "together");
+}
+
+}  // namespace
+
+std::string inspect_model(const Settings& settings, bool shows_graph) {
+  const c10::InferenceMode inference;
+  check_site_settings(settings.sites);
+  const auto file = open_model(settings.model, at::kCPU);
+  Tensors rows =
+      settings.data.inputs.empty() ? made_up_rows(*file) : first_rows(*file, settings.data);
+  if (rows.empty()) {
+    return inputs_text(*file) + file->outline() +
+           "The file holds no shapes. Give --input to see all of its sites, its outputs, its norms "
+           "and its arithmetic.\n";
+  }
+  const Model model = file->model(rows);
+  std::erase_if(rows, [](const at::Tensor& tensor) { return !tensor.defined(); });
+  const Plan plan =
+      make_plan(model, rows, {settings.sites, settings.output, at::kCPU, settings.samples});
+  std::string text = inputs_text(*file) + plan_text(plan, settings.samples);
+  if (!shows_graph) return text;
+  return text + "\nshared part:\n" + to_text(plan.shared.graph()) + "\nsampled part:\n" +
+         to_text(plan.sampled.graph());
+}
+
+}  // namespace dropcast

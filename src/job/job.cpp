@@ -1,0 +1,84 @@
+#include "job/job.h"
+
+#include "job/settings.h"
+#include "job/steps.h"
+#include "job/summary.h"
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+void say(const Setup& setup, const std::string& text) {
+  if (setup.world.is_root() && !setup.settings.quiet) fmt::print(stderr, "{}", text);
+}
+
+std::string opening_text(const Setup& setup) {
+  std::string text =
+      fmt::format("dropcast: {} rows, {} samples, {} sites, on {} {} rank{} ({})\n", setup.rows.end,
+                  setup.settings.samples, std::ranges::count_if(setup.plan.sites, &Site::is_on),
+                  setup.world.size(), setup.device.is_cuda() ? "GPU" : "CPU",
+                  setup.world.size() == 1 ? "" : "s", setup.transport->name());
+  if (!setup.transport_note.empty()) {
+    text += fmt::format("dropcast: using MPI, since NCCL can't serve: {}\n", setup.transport_note);
+  }
+  if (setup.rows.begin > 0)
+    text += fmt::format("dropcast: resuming from row {}\n", setup.rows.begin);
+  return text;
+}
+
+}  // namespace
+
+bool run_job(const World& world, const Settings& settings, const std::atomic<bool>& wants_to_stop) {
+  const c10::InferenceMode inference;
+  // cuDNN would otherwise round float32 to TF32, and may pick kernels whose sums vary.
+  at::globalContext().setAllowTF32CuDNN(false);
+  at::globalContext().setAllowTF32CuBLAS(false);
+  at::globalContext().setDeterministicCuDNN(true);
+  RunTimes times;
+  const Stopwatch start_up;
+  const Setup setup(world, settings);
+  if (setup.is_finished) {
+    say(setup,
+        fmt::format("dropcast: {} already holds the finished results\n", settings.out.string()));
+    return true;
+  }
+  say(setup, opening_text(setup));
+  std::optional<Recorder> recorder;
+  world.together([&] {
+    if (world.is_root()) recorder.emplace(setup, times.phases);
+  });
+  times.start_up_s = start_up.seconds();
+
+  const Stopwatch steps;
+  const bool is_complete =
+      run_steps(setup, recorder ? &*recorder : nullptr, wants_to_stop, times.phases);
+  world.together([&] {
+    if (recorder) recorder->close();
+  });
+  times.steps_s = steps.seconds();
+  if (!is_complete) {
+    say(setup, "dropcast: stopped on request. Run it again with --resume to continue\n");
+    return false;
+  }
+  const Json ranks = describe_ranks(setup, times.phases);
+  world.together([&] {
+    if (recorder) say(setup, closing_text(publish_results(setup, recorder->store(), ranks, times)));
+  });
+  return true;
+}
+
+std::string list_devices(const World& world, const Settings& settings) {
+  world.together([&] { check_device_settings(settings); });
+  constexpr std::string_view kLine = "{:<6}{:<20} {:<12}{:<8}{:<14}{:<9}{}\n";
+  std::string text =
+      fmt::format(kLine, "rank", "host", "local_rank", "device", "bus_id", "threads", "gpu");
+  int rank = 0;
+  for (const Placement& place : place_ranks(world, settings)) {
+    text += fmt::format(kLine, rank++, place.host, place.local_rank, place.device().str(),
+                        place.gpu ? place.gpu->bus_id : "-", place.n_threads,
+                        place.gpu ? place.gpu->name : "-");
+  }
+  return text;
+}
+
+}  // namespace dropcast

@@ -1,0 +1,173 @@
+#include "job/setup.h"
+
+#include <ATen/Parallel.h>
+
+#include "job/settings.h"
+#include "sampler/self_check.h"
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+constexpr int64_t kExampleRows = 3;
+
+/// The first entry in which two JSON objects differ, as "samples: 30, not 20".
+std::string first_difference(const Json& expected, const Json& actual) {
+  for (const auto& [key, value] : expected.items()) {
+    const Json other = actual.value(key, Json());
+    if (value != other) return fmt::format("{} ({}, not {})", key, other.dump(), value.dump());
+  }
+  return {};
+}
+
+Settings checked(const World& world, Settings settings) {
+  world.together([&] { check_settings(settings); });
+  return settings;
+}
+
+}  // namespace
+
+Setup::Setup(const World& ranks, Settings given)
+    : world(ranks),
+      settings(checked(world, std::move(given))),
+      grid(Grid::of(world.size(), settings.samples, settings.split == "rows")),
+      group(world.all().split(grid.row_group(world.rank()))) {
+  check_agreement("options", json_text(shared_settings(settings)));
+  placements = place_ranks(world, settings);
+  device = placements[world.rank()].device();
+  std::unique_ptr<ModelFile> file;
+  std::string model_digest;
+  world.together([&] {
+    use_device();
+    at::set_num_threads(placements[world.rank()].n_threads);
+    if (world.is_root()) folder = std::make_unique<Folder>(settings);
+  });
+  world.together([&] {
+    file = open_model(settings.model, device);
+    model_digest = File::read(settings.model, "model").digest();
+    if (!is_leader()) return;
+    dataset.emplace(settings, *file);
+    examples = dataset->read({0, std::min(kExampleRows, dataset->main().n_rows())});
+  });
+  model_format = file->format();
+  check_agreement("model file", Json{{"content", model_digest}}.dump());
+  transport = choose_transport(world, group, placements, settings, transport_note);
+
+  const Tensors shared = broadcast_with_shapes(
+      world.all(), {dataset ? at::tensor(dataset->main().places()) : at::Tensor(),
+                    dataset ? at::tensor(dataset->n_rows()) : at::Tensor()});
+  rows = {0, shared[1].item<int64_t>()};
+  const Batch own_examples =
+      std::exchange(examples, Batch::of(broadcast_with_shapes(world.all(), examples.tensors())));
+  world.together([&] {
+    if (dataset && (dataset->n_rows() != rows.end ||
+                    !std::ranges::equal(own_examples.inputs, examples.inputs, at::equal))) {
+      refuse("the input differs from that of rank 0. Every node must see the same files");
+    }
+    const auto* places = shared[0].const_data_ptr<int64_t>();
+    make_plan_and_task(*file, {places, places + shared[0].numel()});
+  });
+  examples = Batch::of(broadcast_with_shapes(world.all(), examples.tensors()));
+  choose_sizes();
+  find_start(model_digest);
+}
+
+void Setup::use_device() const {
+  if (device.is_cuda()) use_gpu(device.index());
+}
+
+bool Setup::scores_plain_pass() const {
+  return !settings.data.labels.empty() && !settings.sites.no_dropout && plan.has_plain_pass() &&
+         !task->scored_arrays().empty();
+}
+
+void Setup::check_agreement(const std::string& what, const std::string& text) const {
+  const std::string first = world.all().broadcast(text);
+  world.together([&] {
+    if (text == first) return;
+    refuse("this rank differs from rank 0 in its {}: {}. Every rank must get the same", what,
+           first_difference(Json::parse(first), Json::parse(text)));
+  });
+}
+
+void Setup::make_plan_and_task(const ModelFile& file, const Shape& places) {
+  const Tensors inputs = to_device(examples.inputs, device);
+  Tensors by_place(file.inputs().size());
+  for (size_t i = 0; i < places.size(); ++i) by_place[places[i]] = inputs[i];
+  // Every rank must choose the same rewrites, so all weigh them by the largest share.
+  const int64_t largest_share = grid.samples(0, settings.samples).size();
+  plan = make_plan(file.model(by_place), inputs,
+                   {settings.sites, settings.output, device, largest_share});
+  check_sites(plan, settings.sites);
+  task = make_task(settings.task, plan);
+  if (const auto scores = task->scores();
+      !settings.task.rank_by.empty() && std::ranges::count(scores, settings.task.rank_by) == 0) {
+    refuse("--rank-by {} is not a score of this task. It has: {}", settings.task.rank_by,
+           fmt::join(scores, ", "));
+  }
+  if (dataset) {
+    dataset->check_labels(std::bind_front(&Task::check_labels, task.get()));
+    examples = dataset->read({0, examples.row_ids.numel()});
+  }
+  if (world.is_root() && !settings.task.class_names.empty()) {
+    names.classes = read_class_names(settings.task.class_names);
+  }
+  check_plan(plan, inputs, device, settings.seed);
+  // Only the rewritten weights are needed from here on.
+  plan.plain = {};
+  plan.pure = {};
+}
+
+void Setup::choose_sizes() {
+  const Tensors outputs = c10::fmap(plan.outputs, [](const PlannedOutput& output) {
+    return at::ones(with_rows(1, with_rows(1, output.row_shape)), output.dtype);
+  });
+  example_features = task->features(outputs, take_rows(examples.labels, {0, 1}));
+  Workload work;
+  work.n_rows = ceil_div(rows.end, grid.n_row_groups);
+  work.n_samples = grid.samples(0, settings.samples).size();
+  for (const at::Tensor& input : examples.inputs) {
+    work.input_row_bytes += static_cast<int64_t>(input[0].nbytes());
+  }
+  work.n_features = example_features.values.size(2);
+  work.batch_rows = settings.batch_size;
+  work.group_size = grid.group_size;
+  // The ranks must agree on the batches, so all size their work for the weakest.
+  work.n_threads = std::ranges::min(placements, {}, &Placement::n_threads).n_threads;
+  for (const Placement& rank : placements) {
+    if (rank.gpu && (work.gpu_bytes == 0 || rank.gpu->total_bytes < work.gpu_bytes)) {
+      work.gpu_bytes = rank.gpu->total_bytes;
+    }
+  }
+  tiling = choose_tiling(plan, work);
+}
+
+void Setup::find_start(const std::string& model_digest) {
+  world.together([&] {
+    if (!world.is_root()) return;
+    identity = std::async(std::launch::async, [this, model_digest] {
+      Json result = {{"model", model_digest}, {"input", dataset->digest()}};
+      result.update(result_settings(settings));
+      return Json::parse(json_text(result));
+    });
+    if (folder->previous().is_null()) return;
+    const Json& before = folder->previous().at("identity");
+    for (const std::string file : {"model", "input"}) {
+      if (before.at(file) == identity.get().at(file)) continue;
+      refuse(
+          "can't resume {}: the {} has changed since that run began. Use the same files, or "
+          "--overwrite to start again",
+          settings.out.string(), file);
+    }
+    if (const std::string changed = first_difference(before, identity.get()); !changed.empty()) {
+      refuse(
+          "can't resume {}: the setting {} has changed since that run began. Use the same "
+          "settings, or --overwrite to start again",
+          settings.out.string(), changed);
+    }
+  });
+  is_finished = world.all().max(folder && folder->is_finished() ? 1 : 0) == 1;
+  rows.begin = world.all().max(folder ? folder->n_rows_done() : 0);
+}
+
+}  // namespace dropcast

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <future>
+#include <memory>
+#include <optional>
+
+#include "cluster/grid.h"
+#include "cluster/placement.h"
+#include "data/dataset.h"
+#include "job/timer.h"
+#include "results/folder.h"
+#include "results/table.h"
+#include "tasks/task.h"
+
+namespace dropcast {
+
+/// All that a rank needs to run the steps. Construction is collective. If it fails, it throws the
+/// same error on every rank, and has written nothing.
+struct Setup {
+  Setup(const World& ranks, Settings given);
+
+  const World& world;
+  Settings settings;
+  std::vector<Placement> placements;
+  at::Device device = at::kCPU;
+  Grid grid;
+  Group group;  ///< This rank's row group.
+  std::unique_ptr<Transport> transport;
+  std::string transport_note;
+
+  std::unique_ptr<Folder> folder;  ///< On rank 0.
+  std::optional<Dataset> dataset;  ///< On the leaders of row groups.
+  Names names;                     ///< On rank 0.
+  std::string model_format;
+  /// The first rows, on the host. They show every rank the shapes of a batch.
+  Batch examples;
+  Plan plan;
+  std::unique_ptr<Task> task;
+  Tiling tiling;
+  /// What the task makes of one row and one sample, for shapes and dtypes.
+  Features example_features;
+
+  /// On rank 0: what a resumed run must have unchanged. Hashing the input takes a while.
+  std::shared_future<Json> identity;
+  Range rows;  ///< The positions that are left to do.
+  bool is_finished = false;
+
+  bool is_leader() const { return group.rank() == 0; }
+  Range samples() const { return grid.samples(world.rank(), settings.samples); }
+  /// Whether the pass without dropout runs too, to be scored beside the samples.
+  bool scores_plain_pass() const;
+  /// Makes the calling thread compute on this rank's device.
+  void use_device() const;
+
+ private:
+  void check_agreement(const std::string& what, const std::string& text) const;
+  void make_plan_and_task(const ModelFile& file, const Shape& places);
+  void choose_sizes();
+  void find_start(const std::string& model_digest);
+};
+
+}  // namespace dropcast

@@ -1,0 +1,135 @@
+#include "job/summary.h"
+
+#include <torch/version.h>
+
+#include "job/settings.h"
+#include "results/pictures.h"
+#include "results/progress.h"
+#include "results/report.h"
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+constexpr int64_t kReportedRows = 24;
+
+Json describe_versions() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  const std::string mpi = text.data();
+  Json versions = {{"dropcast", DROPCAST_VERSION},
+                   {"libtorch", TORCH_VERSION},
+                   {"mpi", mpi.substr(0, mpi.find_first_of(",\n"))}};
+  if (!cuda_version().empty())
+    versions.update({{"cuda", cuda_version()}, {"nccl", nccl_version()}});
+  return versions;
+}
+
+Json describe_work(const Setup& setup) {
+  return {{"row_groups", setup.grid.n_row_groups},
+          {"sample_groups", setup.grid.group_size},
+          {"shared_part_divided", setup.tiling.divides_shared},
+          {"batch_rows", setup.tiling.batch_rows},
+          {"shared_rows", setup.tiling.shared_rows},
+          {"tile_rows", setup.tiling.tile_rows},
+          {"tile_samples", setup.tiling.tile_samples},
+          {"shared_flops_per_row", setup.plan.shared_cost.flops},
+          {"sampled_flops_per_row", setup.plan.sampled_cost.flops}};
+}
+
+void list_uncertain_rows(const Setup& setup, ArrayStore& store, Json& summary) {
+  const TaskSettings& settings = setup.settings.task;
+  const SetArrays main{store, ""};
+  const std::string score = settings.rank_by.empty() ? setup.task->scores()[0] : settings.rank_by;
+  const Shape ranked = find_most_uncertain(*setup.task, main, score,
+                                           std::max(settings.most_uncertain, kReportedRows));
+  const auto first = [&](int64_t n) {
+    return Shape(ranked.begin(), ranked.begin() + std::min(n, std::ssize(ranked)));
+  };
+  summary["most_uncertain"] = {
+      {"by", score}, {"rows", table_rows(*setup.task, main, setup.names, first(kReportedRows))}};
+  store_thumbnails(store, first(kReportedRows), [&](int64_t position) {
+    return setup.dataset->read({position, position + 1}).inputs[0][0];
+  });
+  if (settings.most_uncertain == 0) return;
+  write_table(store.folder() / "most_uncertain.csv", *setup.task, main, setup.names,
+              first(settings.most_uncertain));
+}
+
+}  // namespace
+
+Json describe_placement(const Placement& placement) {
+  Json json = {{"host", placement.host},
+               {"local_rank", placement.local_rank},
+               {"device", placement.device().str()},
+               {"threads", placement.n_threads}};
+  if (placement.gpu) json.update({{"bus_id", placement.gpu->bus_id}, {"gpu", placement.gpu->name}});
+  return json;
+}
+
+Json describe_sites(const std::vector<Site>& sites) {
+  return c10::fmap(sites, [](const Site& site) {
+    return Json{{"name", site.name},
+                {"kind", site.kind_text()},
+                {"rate", site.is_dropout() ? Json(site.rate) : Json()},
+                {"number", site.stream.site}};
+  });
+}
+
+Json describe_ranks(const Setup& setup, const PhaseTimes& times) {
+  Json mine = {{"rank", setup.world.rank()}};
+  mine.update(describe_placement(setup.placements[setup.world.rank()]));
+  mine["row_group"] = setup.grid.row_group(setup.world.rank());
+  mine["samples"] = {setup.samples().begin, setup.samples().end};
+  for (size_t i = 0; i < kPhaseNames.size(); ++i)
+    mine["seconds"][kPhaseNames.at(i)] = times.seconds(i);
+  return c10::fmap(setup.world.all().all_gather(json_text(mine)),
+                   [](const std::string& text) { return Json::parse(text); });
+}
+
+Json publish_results(const Setup& setup, ArrayStore& store, const Json& ranks,
+                     const RunTimes& times) {
+  const Stopwatch watch;
+  std::vector<Site> sites = setup.plan.sites;
+  std::erase_if(sites, [](const Site& site) { return !site.is_on(); });
+  Json summary = {{"format_version", kFormatVersion},
+                  {"rows", setup.dataset->main().n_rows()},
+                  {"resumed_from_row", setup.rows.begin}};
+  summary.update(evaluate(*setup.task, store));
+  write_table(store.folder() / "predictions.csv", *setup.task, {store, ""}, setup.names);
+  list_uncertain_rows(setup, store, summary);
+  summary.update({{"settings", all_settings(setup.settings)},
+                  {"versions", describe_versions()},
+                  {"model_format", setup.model_format},
+                  {"sites", describe_sites(sites)},
+                  {"frozen_norms", setup.plan.frozen_norms},
+                  {"transport", setup.transport->name()},
+                  {"work", describe_work(setup)},
+                  {"ranks", ranks},
+                  {"identity", setup.identity.get()}});
+  summary["seconds"] = {
+      {"start_up", times.start_up_s}, {"steps", times.steps_s}, {"metrics", watch.seconds()}};
+  write_report(Json::parse(json_text(summary)), store);
+  setup.folder->publish(summary);
+  return summary;
+}
+
+std::string closing_text(const Json& summary) {
+  const Json& settings = summary["settings"];
+  std::string text =
+      fmt::format("dropcast: {} rows x {} samples in {}\n", summary["rows"].dump(),
+                  settings["samples"].dump(), duration_text(summary["seconds"]["steps"]));
+  const Json plain = summary.value("plain_metrics", Json::object());
+  for (const auto& [name, value] : summary["metrics"].items()) {
+    if (!value.is_number()) continue;
+    text += fmt::format("  {:<22}{:>10.4f}", name, value.get<double>());
+    if (plain.value(name, Json()).is_number())
+      text += fmt::format("   (plain pass {:.4f})", plain[name].get<double>());
+    text += '\n';
+  }
+  return text + fmt::format("dropcast: the results are in {}; open report.html there\n",
+                            settings["out"].get<std::string>());
+}
+
+}  // namespace dropcast

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "job/setup.h"
+
+namespace dropcast {
+
+struct RunTimes {
+  double start_up_s = 0;
+  double steps_s = 0;
+  PhaseTimes phases;
+};
+
+/// Collective. One entry for each rank: where it ran and its time by phase.
+Json describe_ranks(const Setup& setup, const PhaseTimes& times);
+Json describe_placement(const Placement& placement);
+Json describe_sites(const std::vector<Site>& sites);
+
+/// On rank 0, once every row is stored: works out the metrics, writes the files for people, and
+/// publishes the results. Returns the summary.
+Json publish_results(const Setup& setup, ArrayStore& store, const Json& ranks,
+                     const RunTimes& times);
+
+/// A few lines for the end of a run.
+std::string closing_text(const Json& summary);
+
+}  // namespace dropcast

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <chrono>
+
+#include "cluster/gpu.h"
+
+namespace dropcast {
+
+enum class Phase : uint8_t { kReading, kBroadcast, kCompute, kWaiting, kGather, kWriting };
+constexpr std::array kPhaseNames = {"reading", "broadcast", "compute",
+                                    "waiting", "gather",    "writing"};
+
+class Stopwatch {
+ public:
+  double seconds() const {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - began_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
+};
+
+/// A rank's time by phase. The phases run on different threads, so they overlap.
+class PhaseTimes {
+ public:
+  /// Counts its own lifetime towards a phase.
+  class Scope {
+   public:
+    Scope(PhaseTimes& times, Phase phase)
+        : total_s_(times.seconds_.at(static_cast<size_t>(phase))) {
+      push_trace_range(kPhaseNames.at(static_cast<size_t>(phase)));
+    }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() {
+      total_s_ += watch_.seconds();
+      pop_trace_range();
+    }
+
+   private:
+    std::atomic<double>& total_s_;
+    Stopwatch watch_;
+  };
+
+  Scope measure(Phase phase) { return {*this, phase}; }
+  double seconds(size_t phase) const { return seconds_.at(phase); }
+
+ private:
+  std::array<std::atomic<double>, kPhaseNames.size()> seconds_{};
+};
+
+}  // namespace dropcast

@@ -1,0 +1,117 @@
+#include "model/script_file.h"
+
+#include <torch/csrc/jit/ir/constants.h>
+#include <torch/csrc/jit/serialization/import.h>
+
+#include "model/script_trace.h"
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+/// The first fraction that the module's `forward` holds, which in a Dropout module is its rate.
+std::string rate_text(const torch::jit::Module& module) {
+  const auto forward = module.find_method("forward");
+  if (!forward) return "";
+  for (const torch::jit::Node* node : forward->graph()->nodes()) {
+    const auto constant =
+        node->outputs().size() == 1 ? torch::jit::toIValue(node->output()) : std::nullopt;
+    if (constant && constant->isDouble()) return fmt::format("{:g}", constant->toDouble());
+  }
+  return "";
+}
+
+class ScriptFile final : public ModelFile {
+ public:
+  ScriptFile(const std::filesystem::path& path, at::Device device)
+      : module_(torch::jit::load(path.string(), device)), device_(device) {
+    if (!module_.find_method("forward")) refuse("the model has no forward method");
+    for (const c10::Argument& argument : arguments()) {
+      if (takes_tensor(argument)) {
+        inputs_.push_back({argument.name(), std::nullopt, std::nullopt,
+                           argument.type()->kind() == c10::TypeKind::OptionalType});
+      } else if (!argument.default_value()) {
+        refuse("the model's input {} is not a tensor and has no default", argument.name());
+      }
+    }
+    if (inputs_.empty()) refuse("the model takes no tensor as input");
+  }
+
+  std::string format() const override { return "TorchScript"; }
+  const std::vector<InputSpec>& inputs() const override { return inputs_; }
+
+  at::ScalarType float_type() const override {
+    for (const at::Tensor& weight : module_.parameters()) {
+      if (weight.is_floating_point()) return weight.scalar_type();
+    }
+    return at::kFloat;
+  }
+
+  std::string outline() const override {
+    std::string sites = "modules that draw:\n";
+    std::string norms = "frozen norms:\n";
+    for (const auto& [name, module] : module_.named_modules()) {
+      const std::string type = module.type()->name().value_or("Module").name();
+      if (draws_itself(*module.type())) {
+        sites += fmt::format("  {}  {}  {}\n", name, type,
+                             type.find("Dropout") == std::string::npos ? "" : rate_text(module));
+      }
+      if (module.attr("running_mean", c10::IValue()).isTensor())
+        norms += fmt::format("  {}\n", name);
+    }
+    return sites + norms;
+  }
+
+  // A trace may have its example's batch size in it, and that is most often 1.
+  Model model(const Tensors& examples) const override {
+    try {
+      return trace(examples, 2);
+    } catch (const InputError&) {
+      const std::exception_ptr first = std::current_exception();
+      try {
+        return trace(examples, 1);
+      } catch (const InputError&) {
+        std::rethrow_exception(first);
+      }
+    }
+  }
+
+ private:
+  static bool takes_tensor(const c10::Argument& argument) {
+    return argument.type()->isSubtypeOf(*c10::OptionalType::ofTensor()) &&
+           argument.type()->kind() != c10::TypeKind::NoneType;
+  }
+
+  c10::ArrayRef<c10::Argument> arguments() const {
+    return c10::ArrayRef(module_.get_method("forward").function().getSchema().arguments()).slice(1);
+  }
+
+  Model trace(const Tensors& examples, int64_t n_rows) const {
+    const Tensors rows = take_rows(pad_rows(examples, n_rows), {0, n_rows});
+    Stack stack;
+    auto next = rows.begin();
+    for (const c10::Argument& argument : arguments()) {
+      const at::Tensor tensor = takes_tensor(argument) ? *next++ : at::Tensor();
+      stack.push_back(tensor.defined() ? tensor : argument.default_value().value_or(c10::IValue()));
+    }
+    Model model = trace_script(module_, stack, device_, true);
+    model.fixed_batch = n_rows;
+    if (model.has_training_rates) {
+      model.evaluation =
+          std::make_shared<Graph>(trace_script(module_, stack, device_, false).graph);
+    }
+    return model;
+  }
+
+  torch::jit::Module module_;
+  at::Device device_;
+  std::vector<InputSpec> inputs_;
+};
+
+}  // namespace
+
+std::unique_ptr<ModelFile> open_script(const std::filesystem::path& path, at::Device device) {
+  return std::make_unique<ScriptFile>(path, device);
+}
+
+}  // namespace dropcast

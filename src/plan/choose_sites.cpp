@@ -1,0 +1,165 @@
+#include "plan/choose_sites.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "plan/site_placer.h"
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+/// Added sites are numbered from here, so that they change no other site's masks.
+constexpr uint32_t kFirstAddedSite = 1U << 31;
+
+bool matches(const std::string& pattern, const std::string& name) {
+  return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+}
+
+std::string some_names(std::vector<std::string> names) {
+  constexpr size_t kMostNames = 12;
+  if (names.empty()) return "none";
+  if (names.size() > kMostNames) {
+    names.erase(names.begin() + kMostNames / 2, names.end() - kMostNames / 2);
+    names.insert(names.begin() + kMostNames / 2, "...");
+  }
+  return fmt::to_string(fmt::join(names, ", "));
+}
+
+/// The dropout sites that the pattern names, or that are inside a module that it names.
+std::vector<Site*> select(std::vector<Site>& sites, const std::string& pattern,
+                          std::string_view option) {
+  std::vector<Site*> selected;
+  std::vector<std::string> names;
+  for (Site& site : sites) {
+    if (!site.is_dropout()) continue;
+    names.push_back(site.name);
+    if (matches(pattern, site.name) || matches(pattern + ".*", site.name))
+      selected.push_back(&site);
+  }
+  if (selected.empty()) {
+    refuse("{} {} matches no dropout site. The model has: {}", option, pattern, some_names(names));
+  }
+  return selected;
+}
+
+void set_rate(Site& site, double rate) {
+  site.rate = rate;
+  site.has_lost_rate = false;
+}
+
+void set_rates(std::vector<Site>& sites, const SiteSettings& settings) {
+  for (Site& site : sites) {
+    if (settings.attention_rate && site.kind == SiteKind::kAttention) {
+      set_rate(site, *settings.attention_rate);
+    }
+    site.stream.is_same_for_all_rows = settings.same_masks_for_all_rows;
+  }
+  if (settings.attention_rate > 0 &&
+      std::ranges::count(sites, SiteKind::kAttention, &Site::kind) == 0) {
+    refuse("--attention-dropout is given, but the model has no attention");
+  }
+  for (const auto& [pattern, rate] : settings.rates) {
+    for (Site* site : select(sites, pattern, "--rate")) set_rate(*site, rate);
+  }
+}
+
+void turn_off_unwanted(std::vector<Site>& sites, const SiteSettings& settings) {
+  std::set<const Site*> wanted;
+  for (const std::string& pattern : settings.only) {
+    for (const Site* site : select(sites, pattern, "--sites")) wanted.insert(site);
+  }
+  for (const std::string& pattern : settings.skip) {
+    for (Site* site : select(sites, pattern, "--skip-sites")) set_rate(*site, 0);
+  }
+  bool is_rest_off = settings.no_dropout;
+  for (size_t i = sites.size(); i-- > 0;) {
+    Site& site = sites[i];
+    if (!site.is_dropout() && settings.no_dropout) {
+      refuse("--no-dropout can't turn off {}, a {} draw that is not part of any dropout", site.name,
+             site.kind_text());
+    }
+    if (is_rest_off || (!wanted.empty() && !wanted.contains(&site))) set_rate(site, 0);
+    is_rest_off |= settings.only_last && site.rate > 0;
+  }
+}
+
+/// The module in `node`'s scopes that `pattern` names, or null.
+const Scope* find_module(const Node& node, const std::string& pattern) {
+  const auto found = std::ranges::find_if(
+      node.scopes, [&](const Scope& scope) { return matches(pattern, scope.path); });
+  return found == node.scopes.end() ? nullptr : &*found;
+}
+
+[[noreturn]] void refuse_module(const Graph& graph, const std::string& pattern) {
+  std::vector<std::string> names;
+  for (const Node& node : graph.nodes) {
+    for (const Scope& scope : node.scopes) {
+      if (std::ranges::find(names, scope.path) == names.end()) names.push_back(scope.path);
+    }
+  }
+  refuse("--add-dropout {} matches no module that computes on the input. The model has: {}",
+         pattern, some_names(names));
+}
+
+/// Puts a site on the first tensor that each call of the matching modules reads.
+Graph add_sites(const Graph& graph, const NamedRate& added) {
+  const std::vector<bool> from_input = find_dependents(graph, graph.inputs);
+  std::map<ValueId, Operand> dropped;
+  std::string module;
+  Graph result = rewrite(graph, [&](const Node& node, Graph& edited) {
+    const Scope* scope = find_module(node, added.pattern);
+    if (scope == nullptr || scope->path != module) dropped.clear();
+    module = scope == nullptr ? "" : scope->path;
+    if (scope == nullptr || node.is("sym_size")) return false;
+    if (dropped.empty() && !node.inputs().empty()) {
+      const Operand value = Operand::of(node.inputs()[0]);
+      if (!from_input[value.value] || !node.op->handle || node.find_arg("dtype")) return false;
+      const Stream stream{kFirstAddedSite + node.output(), {}};
+      dropped[value.value] = edited.append(
+          node, site_op({module + ".added", SiteKind::kElement, added.rate, stream}), {value});
+    }
+    edited.nodes.push_back(node);
+    substitute(edited.nodes.back(), dropped);
+    return true;
+  });
+  if (result.nodes.size() == graph.nodes.size()) refuse_module(graph, added.pattern);
+  return result;
+}
+
+/// Every site that could matter, with the file's rate.
+std::vector<Site> find_sites(const Graph& graph, bool has_training_rates) {
+  SiteTable found;
+  const Graph all_on = place_sites(graph, has_training_rates, [&](Site site) {
+    found[site.stream.site] = site;
+    site.rate = 1;
+    return site;
+  });
+  std::vector<Site> sites = list_sites(prune(all_on));
+  for (Site& site : sites) {
+    if (found.contains(site.stream.site)) site = found[site.stream.site];
+  }
+  return sites;
+}
+
+}  // namespace
+
+SitedGraph choose_sites(const Graph& graph, bool has_training_rates, const SiteSettings& settings) {
+  Graph extended = graph;
+  for (const NamedRate& added : settings.added) extended = add_sites(extended, added);
+  std::vector<Site> sites = find_sites(extended, has_training_rates);
+  set_rates(sites, settings);
+  turn_off_unwanted(sites, settings);
+  SiteTable on;
+  for (const Site& site : sites) {
+    if (site.is_on()) on[site.stream.site] = site;
+  }
+  const Graph placed = place_sites(extended, has_training_rates, [&](Site site) {
+    site.rate = on.contains(site.stream.site) ? on[site.stream.site].rate : 0;
+    return site;
+  });
+  return {prune(bind_sites(placed, on)), sites};
+}
+
+}  // namespace dropcast

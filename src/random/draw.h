@@ -1,0 +1,138 @@
+#pragma once
+
+// Which counter serves which draw, for host and device. docs/reproducibility.md specifies it.
+
+#include <cstdint>
+
+#include "random/philox.h"
+
+namespace dropcast {
+
+/// One counter gives 16 bits to each of a block of samples.
+constexpr int kBlockSamples = 8;
+/// The row of a draw that all rows share.
+constexpr int64_t kEveryRow = 0xFFFFFFFF;
+constexpr int kMostAxes = 12;
+
+DROPCAST_HOST_DEVICE Key site_key(uint64_t seed, uint32_t site) {
+  const Words words =
+      philox({site, 0, 0, 0}, {static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32)});
+  return {words.w0, words.w1};
+}
+
+/// What one step along an axis adds to an element's id. Axis 0 is the last one.
+DROPCAST_HOST_DEVICE uint64_t axis_step(uint32_t axis_from_last) {
+  if (axis_from_last < 2) return uint64_t{1} << (32 * axis_from_last);
+  const Words words = philox({axis_from_last, 0, 0, 0}, {});
+  return words.w0 | (static_cast<uint64_t>(words.w1) << 32);
+}
+
+/// The axes of one row of a value, in memory order. An id depends on the coordinates alone, so
+/// padding and memory format don't change it.
+struct ElementIds {
+  int n_axes = 0;
+  // NOLINTBEGIN(modernize-avoid-c-arrays): device code can't index a std::array.
+  int64_t sizes[kMostAxes] = {};
+  uint64_t steps[kMostAxes] = {};
+  // NOLINTEND(modernize-avoid-c-arrays)
+
+  DROPCAST_HOST_DEVICE uint64_t at(int64_t position) const {
+    uint64_t id = 0;
+    for (int axis = n_axes - 1; axis >= 0; --axis) {
+      id += static_cast<uint64_t>(position % sizes[axis]) * steps[axis];
+      position /= sizes[axis];
+    }
+    return id;
+  }
+};
+
+/// One site's draws for one tile, laid out as [n_outer, n_rows, n_samples, n_inner].
+struct Draw {
+  Key key;
+  int64_t n_outer = 1;
+  int64_t n_rows = 1;
+  int64_t n_samples = 1;
+  int64_t n_inner = 1;
+  int64_t first_sample = 0;
+  const int64_t* row_ids = nullptr;  ///< On the device. Null if all rows share their draws.
+  ElementIds ids;
+
+  DROPCAST_HOST_DEVICE int64_t first_block() const { return first_sample / kBlockSamples; }
+  DROPCAST_HOST_DEVICE int64_t n_blocks() const {
+    return (first_sample + n_samples - 1) / kBlockSamples - first_block() + 1;
+  }
+  DROPCAST_HOST_DEVICE uint32_t row_id(int64_t row) const {
+    return static_cast<uint32_t>(row_ids == nullptr ? kEveryRow : row_ids[row]);
+  }
+  /// An item is one element of one row, for one block of samples.
+  DROPCAST_HOST_DEVICE int64_t n_items() const { return n_outer * n_rows * n_blocks() * n_inner; }
+};
+
+/// What dropout makes of an element x: `x * scale + kept` or `x * 0 + dropped`.
+struct Drop {
+  uint32_t threshold = 0;  ///< An element is kept if its 16 bits are at least this.
+  double scale = 1;
+  double kept = 0;
+  double dropped = 0;
+  bool input_is_shared = false;  ///< The input has no axis of samples.
+};
+
+DROPCAST_HOST_DEVICE uint32_t sample_bits(Words words, int sample_in_block) {
+  const int index = sample_in_block / 2;
+  const uint32_t low_pair = index == 0 ? words.w0 : words.w1;
+  const uint32_t high_pair = index == 2 ? words.w2 : words.w3;
+  return ((index < 2 ? low_pair : high_pair) >> (16 * (sample_in_block % 2))) & 0xFFFFU;
+}
+
+/// Where one item lies, and its counter.
+struct Item {
+  Words counter;
+  int64_t shared_offset = 0;  ///< In a value that has no axis of samples.
+  int64_t offset = 0;         ///< Of the block's first sample, which may lie before the tile.
+  int begin = 0;              ///< The block's samples that are in the tile.
+  int end = 0;
+};
+
+DROPCAST_HOST_DEVICE Item find_item(const Draw& draw, int64_t index) {
+  const int64_t inner = index % draw.n_inner;
+  const int64_t block = draw.first_block() + index / draw.n_inner % draw.n_blocks();
+  const int64_t line = index / draw.n_inner / draw.n_blocks();
+  const uint64_t id = draw.ids.at(line / draw.n_rows * draw.n_inner + inner);
+  const int64_t sample = block * kBlockSamples - draw.first_sample;
+  const int64_t n_left = draw.n_samples - sample;
+  return {{static_cast<uint32_t>(id), static_cast<uint32_t>(id >> 32),
+           draw.row_id(line % draw.n_rows), static_cast<uint32_t>(block)},
+          line * draw.n_inner + inner,
+          (line * draw.n_samples + sample) * draw.n_inner + inner,
+          static_cast<int>(sample < 0 ? -sample : 0),
+          static_cast<int>(n_left < kBlockSamples ? n_left : kBlockSamples)};
+}
+
+/// Dropout for one item, computed in `Math`.
+template <typename Math, typename T>
+DROPCAST_HOST_DEVICE void drop_item(const Draw& draw, const Drop& drop, int64_t index,
+                                    const T* input, T* output) {
+  const Item item = find_item(draw, index);
+  const Words words = philox(item.counter, draw.key);
+  for (int sample = item.begin; sample < item.end; ++sample) {
+    const int64_t offset = item.offset + sample * draw.n_inner;
+    const auto x = static_cast<Math>(input[drop.input_is_shared ? item.shared_offset : offset]);
+    const bool keep = sample_bits(words, sample) >= drop.threshold;
+    output[offset] = static_cast<T>(x * static_cast<Math>(keep ? drop.scale : 0) +
+                                    static_cast<Math>(keep ? drop.kept : drop.dropped));
+  }
+}
+
+/// Uniform numbers in (0, 1) for one item, with 23 random bits each.
+DROPCAST_HOST_DEVICE void uniform_item(const Draw& draw, int64_t index, float* output) {
+  Item item = find_item(draw, index);
+  const Words high = philox(item.counter, draw.key);
+  item.counter.w3 |= 1U << 31;
+  const Words low = philox(item.counter, draw.key);
+  for (int sample = item.begin; sample < item.end; ++sample) {
+    const uint32_t bits = (sample_bits(high, sample) << 7) | (sample_bits(low, sample) >> 9);
+    output[item.offset + sample * draw.n_inner] = (static_cast<float>(bits) + 0.5F) * 0x1p-23F;
+  }
+}
+
+}  // namespace dropcast

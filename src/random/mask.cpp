@@ -1,0 +1,147 @@
+#include "random/mask.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "random/draw_cuda.h"
+#include "random/drop_vector.h"
+
+namespace dropcast {
+namespace {
+
+constexpr uint32_t kAllBits = 1 << 16;
+constexpr int64_t kDrawsPerThread = 1 << 16;
+
+template <typename Work>
+void for_each_host_item(const Draw& draw, const Work& work) {
+  at::parallel_for(0, draw.n_items(), kDrawsPerThread / kBlockSamples,
+                   [&](int64_t begin, int64_t end) {
+                     for (int64_t item = begin; item < end; ++item) work(item);
+                   });
+}
+
+void drop_cpu(const Draw& draw, const Drop& drop, const at::Tensor& input,
+              const at::Tensor& output) {
+  if (input.scalar_type() == at::kFloat && drop.threshold < kAllBits) {
+    const int64_t n_pieces = n_drop_pieces(draw);
+    at::parallel_for(0, n_pieces, ceil_div(kDrawsPerThread * n_pieces, output.numel()),
+                     [&](int64_t begin, int64_t end) {
+                       drop_vector(draw, drop, {begin, end}, input.const_data_ptr<float>(),
+                                   output.data_ptr<float>());
+                     });
+    return;
+  }
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, input.scalar_type(), "dropout", [&] {
+    const auto* from = input.const_data_ptr<scalar_t>();
+    auto* to = output.data_ptr<scalar_t>();
+    for_each_host_item(draw, [&](int64_t item) {
+      drop_item<at::opmath_type<scalar_t>>(draw, drop, item, from, to);
+    });
+  });
+}
+
+/// The axes from the outermost in memory to the innermost.
+Shape memory_order(const at::Tensor& value) {
+  Shape order(value.dim());
+  std::iota(order.begin(), order.end(), 0);
+  if (!value.is_contiguous()) {
+    std::stable_sort(order.begin() + 1, order.end(),
+                     [&](int64_t a, int64_t b) { return value.stride(a) > value.stride(b); });
+  }
+  return order;
+}
+
+at::Tensor new_output(const at::Tensor& value, const Stream& stream, int64_t n_copies) {
+  Shape shape = value.sizes().vec();
+  if (stream.layout) shape[stream.layout->axis] *= n_copies;
+  return at::empty_permuted(shape, memory_order(value), value.options());
+}
+
+}  // namespace
+
+Drop plain_drop(double rate) {
+  return {static_cast<uint32_t>(std::lround(rate * kAllBits)), rate < 1 ? 1 / (1 - rate) : 0};
+}
+
+// Klambauer et al., 2017: dropped units take SELU's lower limit, and an affine map restores the
+// mean and the variance.
+Drop alpha_drop(double rate) {
+  constexpr double kLimit = 1.7580993408473766;
+  Drop drop = plain_drop(rate);
+  if (rate >= 1) return drop;
+  drop.scale = 1 / std::sqrt((kLimit * kLimit * rate + 1) * (1 - rate));
+  drop.kept = kLimit * drop.scale * rate;
+  drop.dropped = drop.kept - kLimit * drop.scale;
+  return drop;
+}
+
+at::Tensor in_draw_order(const at::Tensor& value, const Stream& stream) {
+  if (value.is_contiguous()) return value;
+  const bool has_rows_outermost =
+      stream.layout == RowLayout{} && value.permute(memory_order(value)).is_contiguous();
+  return has_rows_outermost ? value : value.contiguous();
+}
+
+Draw describe_draw(const Stream& stream, const Tile& tile, const at::Tensor& value,
+                   bool is_shared) {
+  TORCH_CHECK(value.dim() <= kMostAxes, "a site's value has more than ", kMostAxes, " axes");
+  Draw draw;
+  draw.key = site_key(tile.seed, stream.site);
+  draw.first_sample = tile.first_sample;
+  draw.n_samples = tile.n_samples;
+  Shape row_shape = value.sizes().vec();
+  if (stream.layout) {
+    const auto [axis, before] = *stream.layout;
+    const int64_t n_held = is_shared ? tile.n_rows : tile.batch_size();
+    TORCH_CHECK(value.size(axis) % (n_held * before) == 0, "a site's value has lost its rows");
+    row_shape[axis] /= n_held;
+    draw.n_rows = tile.n_rows;
+    draw.n_outer = c10::multiply_integers(value.sizes().slice(0, axis)) * before;
+    if (!stream.is_same_for_all_rows) draw.row_ids = tile.row_ids.const_data_ptr<int64_t>();
+  } else {
+    TORCH_CHECK(tile.n_samples == 1, "a site without rows takes one sample at a time");
+  }
+  draw.n_inner = c10::multiply_integers(row_shape) / draw.n_outer;
+  for (const int64_t axis : memory_order(value)) {
+    if (row_shape[axis] == 1) continue;
+    draw.ids.sizes[draw.ids.n_axes] = row_shape[axis];
+    draw.ids.steps[draw.ids.n_axes++] = axis_step(value.dim() - 1 - axis);
+  }
+  if (draw.ids.n_axes == 0) draw.ids.sizes[draw.ids.n_axes++] = 1;
+  return draw;
+}
+
+at::Tensor apply_dropout(at::Tensor value, const Stream& stream, const Drop& drop,
+                         const Tile& tile) {
+  value = in_draw_order(value, stream);
+  const int64_t n_copies = drop.input_is_shared ? tile.n_samples : 1;
+  at::Tensor output =
+      n_copies == 1 && is_only_reference(value) ? value : new_output(value, stream, n_copies);
+  if (output.numel() == 0) return output;
+  const Draw draw = describe_draw(stream, tile, value, drop.input_is_shared);
+  if (value.is_cuda()) {
+    drop_cuda(draw, drop, value.scalar_type(), value.const_data_ptr(), output.data_ptr());
+  } else {
+    drop_cpu(draw, drop, value, output);
+  }
+  return output;
+}
+
+at::Tensor draw_uniform(const at::Tensor& like, const Stream& stream, const Tile& tile) {
+  at::Tensor output = at::empty(like.sizes(), like.options().dtype(at::kFloat));
+  if (output.numel() == 0) return output;
+  const Draw draw = describe_draw(stream, tile, output, false);
+  auto* numbers = output.data_ptr<float>();
+  if (output.is_cuda()) {
+    uniform_cuda(draw, numbers);
+  } else {
+    for_each_host_item(draw, [&](int64_t item) { uniform_item(draw, item, numbers); });
+  }
+  return output;
+}
+
+}  // namespace dropcast

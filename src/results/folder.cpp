@@ -1,0 +1,166 @@
+#include "results/folder.h"
+
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+namespace fs = std::filesystem;
+
+const fs::path kSummary = "summary.json";
+const fs::path kCheckpoint = "checkpoint.json";
+const fs::path kLock = "lock";
+
+Json read_record(const fs::path& path) {
+  const File file = File::read(path, "result");
+  Json record = Json::parse(file.text_at(0, file.size()), nullptr, false);
+  if (!record.is_object() || !record.contains("format_version")) {
+    refuse("{} is damaged, or was not written by dropcast", path.string());
+  }
+  if (record["format_version"] > kFormatVersion) {
+    refuse("{} has the format {}, of a later dropcast", path.string(),
+           record["format_version"].dump());
+  }
+  return record;
+}
+
+/// The files that an earlier run's summary lists. A summary that can't be read lists none.
+std::vector<fs::path> listed_files(const fs::path& summary) {
+  std::vector<fs::path> names;
+  try {
+    for (const Json& name : read_record(summary).value("files", Json::array())) {
+      names.push_back(fs::path(name.get<std::string>()).filename());
+    }
+  } catch (const InputError&) {
+    names.clear();
+  }
+  return names;
+}
+
+std::vector<fs::path> names_in(const fs::path& folder) {
+  std::vector<fs::path> names;
+  for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
+  std::ranges::sort(names);
+  return names;
+}
+
+}  // namespace
+
+Folder::Folder(const Settings& settings)
+    : path_(settings.out),
+      partial_(path_ / ".partial"),
+      was_there_(fs::exists(path_)),
+      store_(partial_) {
+  if (was_there_ && !fs::is_directory(path_))
+    refuse("--out {} is a file, not a folder", path_.string());
+  if (was_there_ && !fs::exists(partial_)) check_contents(settings);
+  claim();
+  if (fs::exists(partial_ / kSummary)) finish_publishing();
+  check_contents(settings);
+  if (!settings.resume) return;
+  if (fs::exists(partial_ / kCheckpoint)) {
+    previous_ = read_record(partial_ / kCheckpoint);
+  } else if (fs::exists(path_ / kSummary)) {
+    previous_ = read_record(path_ / kSummary);
+  }
+}
+
+Folder::~Folder() {
+  std::error_code ignored;
+  if (fs::exists(partial_ / kCheckpoint, ignored) || fs::exists(partial_ / kSummary, ignored))
+    return;
+  fs::remove_all(partial_, ignored);
+  lock_.reset();  // On NFS, a folder can't go while one of its files is open.
+  fs::remove(partial_, ignored);
+  if (!was_there_ && fs::is_empty(path_, ignored)) fs::remove(path_, ignored);
+}
+
+void Folder::claim() {
+  std::error_code error;
+  fs::create_directories(partial_, error);
+  if (error) refuse("can't write to the output folder {}: {}", path_.string(), error.message());
+  lock_.emplace(File::update(partial_ / kLock));
+  if (!lock_->try_lock() || !fs::exists(partial_ / kLock)) {
+    refuse("another dropcast job is writing to {}. Wait for it, or choose another --out",
+           path_.string());
+  }
+}
+
+void Folder::check_contents(const Settings& settings) const {
+  if (settings.overwrite) return;
+  if (fs::exists(partial_ / kCheckpoint)) {
+    if (settings.resume) return;
+    refuse(
+        "the output folder {} already exists, with an unfinished run. Give --resume to continue "
+        "it, or --overwrite to start again",
+        path_.string());
+  }
+  if (settings.resume && fs::exists(path_ / kSummary)) return;
+  for (const fs::path& name : names_in(path_)) {
+    if (name == ".partial") continue;
+    // A job's log may well be in the folder before a first run with --resume.
+    const fs::path type = name.extension();
+    if (settings.resume && type != ".npy" && type != ".csv" && type != ".html" && type != ".json")
+      continue;
+    refuse(
+        "the output folder {} already exists and holds {}. Give --overwrite to replace the "
+        "results in it, or choose another --out",
+        path_.string(), name.string());
+  }
+}
+
+ArrayStore& Folder::open_store() {
+  if (!previous_.is_null()) return store_;
+  fs::remove(partial_ / kCheckpoint);
+  for (const fs::path& name : names_in(partial_)) {
+    if (name != kLock) fs::remove_all(partial_ / name);
+  }
+  return store_;
+}
+
+void Folder::checkpoint(const Json& identity, int64_t n_rows) {
+  store_.sync();
+  write_atomically(partial_ / kCheckpoint, json_text({{"format_version", kFormatVersion},
+                                                      {"rows_done", n_rows},
+                                                      {"identity", identity}}));
+}
+
+void Folder::publish(Json& summary) {
+  store_.sync();
+  Json& files = summary["files"] = Json::array();
+  for (const fs::path& name : names_in(partial_)) {
+    if (name != kLock && name != kCheckpoint && name.extension() != ".new") files.push_back(name);
+  }
+  write_atomically(partial_ / kSummary, json_text(summary));
+  finish_publishing();
+}
+
+// Each step can be repeated, so that a restart completes what a kill cut short.
+void Folder::finish_publishing() {
+  const fs::path replaced = partial_ / "replaced.json";
+  if (fs::exists(path_ / kSummary)) fs::rename(path_ / kSummary, replaced);
+  for (const fs::path& name : listed_files(replaced)) {
+    if (fs::is_regular_file(path_ / name)) fs::remove(path_ / name);
+  }
+  fs::remove(replaced);
+  for (const fs::path& name : listed_files(partial_ / kSummary)) {
+    if (fs::exists(partial_ / name)) fs::rename(partial_ / name, path_ / name);
+  }
+  fs::remove(partial_ / kCheckpoint);
+  sync_folder(path_);
+  fs::rename(partial_ / kSummary, path_ / kSummary);
+  sync_folder(path_);
+}
+
+Json read_summary(const fs::path& folder) {
+  if (!fs::exists(folder / kSummary)) {
+    refuse("{} has no summary.json, so it holds no finished run", folder.string());
+  }
+  return read_record(folder / kSummary);
+}
+
+std::string json_text(const Json& json) {
+  return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace dropcast

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "data/array_store.h"
+#include "tasks/task.h"
+
+namespace dropcast {
+
+constexpr int kFormatVersion = 1;
+
+/// The output folder, which one process holds at a time.
+///
+/// A run writes into its `.partial` subfolder, and moves the files out when all are whole,
+/// summary.json last. So a kill at any instant leaves either whole results or a state to resume.
+class Folder {
+ public:
+  /// Claims the folder. Refuses one that is in use, or holds something that was not to be replaced.
+  explicit Folder(const Settings& settings);
+  Folder(const Folder&) = delete;
+  Folder& operator=(const Folder&) = delete;
+  /// Leaves nothing behind unless there is a checkpoint.
+  ~Folder();
+
+  /// What is being resumed: a checkpoint or a summary, with its "identity". Null for a new run.
+  const Json& previous() const { return previous_; }
+  bool is_finished() const { return previous_.contains("files"); }
+  int64_t n_rows_done() const {
+    return previous_.is_null() ? 0 : previous_.value("rows_done", int64_t{0});
+  }
+
+  /// Where the run writes. Drops what an earlier run left there, unless that is being resumed.
+  ArrayStore& open_store();
+  /// Makes the first `n_rows` durable, and records that they are.
+  void checkpoint(const Json& identity, int64_t n_rows);
+  /// Adds the list of files to the summary, and makes the results whole.
+  void publish(Json& summary);
+
+ private:
+  void claim();
+  void check_contents(const Settings& settings) const;
+  void finish_publishing();
+
+  std::filesystem::path path_;
+  std::filesystem::path partial_;
+  bool was_there_;
+  std::optional<File> lock_;
+  ArrayStore store_;
+  Json previous_;
+};
+
+/// The summary of a finished run. Refuses a folder without one, or of a later format.
+Json read_summary(const std::filesystem::path& folder);
+
+/// JSON text in which a path that is not UTF-8 does no harm.
+std::string json_text(const Json& json);
+
+}  // namespace dropcast

@@ -1,0 +1,81 @@
+#include "sampler/moments.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <array>
+
+namespace dropcast {
+namespace {
+
+/// Two passes over a few columns at a time, without the float64 copy that ATen would need.
+void summarise_on_cpu(const at::Tensor& samples, const at::Tensor& values) {
+  constexpr int64_t kWidth = 64;
+  const int64_t n_samples = samples.size(1);
+  const int64_t n_features = samples.size(2);
+  const int64_t n_per_row = ceil_div(n_features, kWidth);
+  const auto* from = samples.const_data_ptr<float>();
+  auto* to = values.data_ptr<double>();
+  at::parallel_for(0, samples.size(0) * n_per_row, 1024, [&](int64_t begin, int64_t end) {
+    for (int64_t piece = begin; piece < end; ++piece) {
+      const int64_t row = piece / n_per_row;
+      const Range columns = Range{0, n_features}.piece(piece % n_per_row, kWidth);
+      const float* x = from + row * n_samples * n_features + columns.begin;
+      std::array<double, kWidth> mean{};
+      std::array<double, kWidth> squares{};
+      for (int64_t s = 0; s < n_samples; ++s) {
+        for (int64_t i = 0; i < columns.size(); ++i) mean[i] += x[s * n_features + i];
+      }
+      for (int64_t i = 0; i < columns.size(); ++i) mean[i] /= static_cast<double>(n_samples);
+      for (int64_t s = 0; s < n_samples; ++s) {
+        for (int64_t i = 0; i < columns.size(); ++i) {
+          const double distance = x[s * n_features + i] - mean[i];
+          squares[i] += distance * distance;
+        }
+      }
+      double* pairs = to + 2 * (row * n_features + columns.begin);
+      for (int64_t i = 0; i < columns.size(); ++i) {
+        pairs[2 * i] = mean[i];
+        pairs[2 * i + 1] = squares[i];
+      }
+    }
+  });
+}
+
+}  // namespace
+
+Moments Moments::of(const at::Tensor& samples, const at::Tensor& log_densities) {
+  const at::Tensor log_sum = log_densities.defined() ? log_densities.logsumexp(1) : at::Tensor();
+  if (samples.is_cpu() && samples.scalar_type() == at::kFloat) {
+    const at::Tensor values = at::empty({samples.size(0), samples.size(2), 2}, at::kDouble);
+    summarise_on_cpu(samples.contiguous(), values);
+    return {samples.size(1), values, log_sum};
+  }
+  const at::Tensor wide = samples.to(at::kDouble);
+  const at::Tensor mean = wide.mean(1);
+  return {samples.size(1), at::stack({mean, (wide - mean.unsqueeze(1)).square_().sum(1)}, -1),
+          log_sum};
+}
+
+at::Tensor Moments::variance() const {
+  return values.select(-1, 1) / std::max<int64_t>(n_samples - 1, 1);
+}
+
+void Moments::merge(const Moments& other) {
+  if (other.n_samples == 0) return;
+  if (n_samples == 0) {
+    *this = other;
+    return;
+  }
+  const double weight =
+      static_cast<double>(other.n_samples) / static_cast<double>(n_samples + other.n_samples);
+  const at::Tensor shift = other.mean() - mean();
+  values.select(-1, 1)
+      .add_(other.values.select(-1, 1))
+      .addcmul_(shift, shift, weight * static_cast<double>(n_samples));
+  mean().add_(shift, weight);
+  if (log_sum.defined()) log_sum = at::logaddexp(log_sum, other.log_sum);
+  n_samples += other.n_samples;
+}
+
+}  // namespace dropcast

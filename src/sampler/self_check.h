@@ -1,0 +1,11 @@
+#pragma once
+
+#include "plan/plan.h"
+
+namespace dropcast {
+
+/// Draws a few samples of the first rows with the plan and with the plain graph, on the same
+/// masks, and throws if they differ.
+void check_plan(const Plan& plan, const Tensors& examples, at::Device device, uint64_t seed);
+
+}  // namespace dropcast

@@ -1,0 +1,72 @@
+#include "sampler/tiling.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace dropcast {
+namespace {
+
+constexpr int64_t kMiB = 1 << 20;
+
+/// On the CPU, values should stay in the core's cache. But each run reads all of the weights, so
+/// large weights are worth a larger run.
+int64_t items_per_run(const Cost& cost, const Workload& work) {
+  const int64_t n_bytes = work.gpu_bytes > 0 ? std::min(work.gpu_bytes / 16, 2048 * kMiB)
+                                             : std::clamp(cost.weight_bytes, kMiB, 48 * kMiB);
+  return std::max<int64_t>(n_bytes / cost.peak_bytes, 1);
+}
+
+/// Cuts `n` into equal pieces of at most about `most`.
+int64_t even_piece(int64_t n, int64_t most, int64_t unit) {
+  return std::min(n, round_up(ceil_div(n, ceil_div(n, whole_units(most, unit))), unit));
+}
+
+/// Dividing pays if the shared part is a real share of a rank's work, and takes longer to compute
+/// than its results take to send.
+bool should_divide(const Plan& plan, const Workload& work) {
+  const double flops_per_byte = work.gpu_bytes > 0 ? 2000 : 100.0 * work.n_threads;
+  const Cost& shared = plan.shared_cost;
+  return work.group_size > 1 && work.n_rows > 1 &&
+         shared.flops > 0.1 * plan.sampled_cost.flops * static_cast<double>(work.n_samples) &&
+         shared.flops > flops_per_byte * static_cast<double>(shared.output_bytes);
+}
+
+/// A step must be long enough to hide its overhead, and short enough to stop or checkpoint soon.
+int64_t rows_per_step(const Plan& plan, const Workload& work, int n_dividing) {
+  const bool is_gpu = work.gpu_bytes > 0;
+  const int64_t row_bytes =
+      work.input_row_bytes + plan.shared_cost.output_bytes + 16 * work.n_features;
+  const double row_flops = plan.shared_cost.flops / n_dividing +
+                           plan.sampled_cost.flops * static_cast<double>(work.n_samples);
+  const int64_t most_bytes =
+      is_gpu ? std::min(work.gpu_bytes / 32, 256 * kMiB) : 4 * kMiB * work.n_threads;
+  const double most_flops = is_gpu ? 1e13 : 5e10 * work.n_threads;
+  return std::max<int64_t>(
+      std::min<int64_t>(most_bytes / row_bytes, std::llround(most_flops / (row_flops + 1))), 1);
+}
+
+}  // namespace
+
+Tiling choose_tiling(const Plan& plan, const Workload& work) {
+  Tiling tiling;
+  const int64_t unit = plan.padded(1);
+  const int64_t n_items = items_per_run(plan.sampled_cost, work);
+  // One counter serves a block of samples, so a smaller tile wastes draws.
+  const bool fits_block = plan.sampled_cost.peak_bytes * kBlockSamples * unit <= 64 * kMiB;
+  const int64_t block = fits_block || n_items / unit >= kBlockSamples ? kBlockSamples : 1;
+  tiling.tile_samples =
+      plan.takes_one_sample ? 1 : even_piece(work.n_samples, n_items / unit, block);
+  tiling.tile_rows = whole_units(n_items / tiling.tile_samples, unit);
+  tiling.shared_rows = whole_units(items_per_run(plan.shared_cost, work), unit);
+  tiling.divides_shared = should_divide(plan, work);
+  const int n_dividing = tiling.divides_shared ? work.group_size : 1;
+  const int64_t most_rows = rows_per_step(plan, work, n_dividing);
+  // Each thread and each dividing rank should get as many rows as the others, if memory allows.
+  int64_t step = unit * n_dividing * work.n_threads;
+  if (step > 4 * most_rows) step = unit * std::min<int64_t>(n_dividing, 4 * most_rows);
+  tiling.batch_rows = work.batch_rows > 0 ? std::min(work.batch_rows, work.n_rows)
+                                          : even_piece(work.n_rows, most_rows, step);
+  return tiling;
+}
+
+}  // namespace dropcast

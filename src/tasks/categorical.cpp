@@ -1,0 +1,199 @@
+// Classification and segmentation: a distribution over classes for each unit of a row.
+
+#include "data/dataset.h"
+#include "support/errors.h"
+#include "tasks/class_calibration.h"
+#include "tasks/class_scores.h"
+#include "tasks/kinds.h"
+
+namespace dropcast {
+namespace {
+
+/// A prediction may still flip if its lead is within this many standard errors.
+constexpr double kFlipErrors = 1.96;
+
+class Categorical final : public Task {
+ public:
+  Categorical(TaskSettings settings, const Plan& plan, bool is_segmentation)
+      : settings_(std::move(settings)),
+        classes_(settings_, plan, is_segmentation),
+        n_stored_(c10::multiply_integers(classes_.stored_shape())),
+        is_segmentation_(is_segmentation) {}
+
+  at::Tensor check_labels(const at::Tensor& labels, const at::Tensor& row_ids) const override {
+    return classes_.check_labels(labels, row_ids);
+  }
+
+  // The probabilities, each unit's entropy, then except for pixels each class's vote.
+  Features features(const Tensors& outputs, const at::Tensor& /*labels*/) const override {
+    const at::Tensor stored = classes_.to_stored(outputs[0]);
+    const at::Tensor p = classes_.classes_last(stored);
+    Tensors parts{stored, (p * p.clamp_min(FLT_MIN).log_()).sum(-1).neg_()};
+    if (!is_segmentation_) parts.push_back(at::zeros_like(p).scatter_(-1, p.argmax(-1, true), 1));
+    for (at::Tensor& part : parts) part = part.reshape({p.size(0), p.size(1), -1});
+    return {at::cat(parts, 2), {}};
+  }
+
+  std::vector<std::pair<std::string, Shape>> samples() const override {
+    return {{"samples", classes_.stored_shape()}};
+  }
+
+  Arrays finish(const Estimate& estimate, const at::Tensor& row_ids) const override {
+    const int64_t n_rows = row_ids.size(0);
+    const auto stored = [&](const at::Tensor& all) {
+      return all.narrow(1, 0, n_stored_).reshape(with_rows(n_rows, classes_.stored_shape()));
+    };
+    const at::Tensor mean = stored(estimate.mean).to(at::kFloat);
+    const at::Tensor p = classes_.classes_last(mean);
+    check_probabilities(p, row_ids);
+    const at::Tensor entropy = at::special_entr(p.to(at::kDouble).clamp_min_(0)).sum(-1);
+    const at::Tensor expected =
+        estimate.mean.narrow(1, n_stored_, classes_.n_units()).reshape(entropy.sizes());
+    const at::Tensor information = (entropy - expected).clamp_min_(0).mul_(spreads(estimate));
+    const auto [top, top_classes] = p.topk(2, -1);
+    const at::Tensor margin = top.select(-1, 0) - top.select(-1, 1);
+    Arrays arrays{
+        {"mean", mean},
+        {"variance", stored(estimate.variance).to(at::kFloat)},
+        {"prediction", p.argmax(-1).to(is_segmentation_ ? at::kInt : at::kLong)},
+        {"entropy", entropy.to(at::kFloat)},
+        {"expected_entropy", (entropy - information).to(at::kFloat)},
+        {"mutual_information", information.to(at::kFloat)},
+        {"margin", margin},
+        {"standard_error", estimate.error.narrow(1, 0, n_stored_).amax(1).to(at::kFloat)}};
+    const at::Tensor error = stored(estimate.error);
+    const at::Tensor margin_error =
+        classes_.is_multi_label ? 2 * error
+                                : classes_.classes_last(error).gather(-1, top_classes).sum(-1);
+    arrays.push_back({"may_flip", margin < kFlipErrors * margin_error});
+    if (is_segmentation_) return arrays;
+    const at::Tensor votes =
+        estimate.mean.slice(1, n_stored_ + classes_.n_units()).reshape(p.sizes());
+    arrays.push_back({"variation_ratio", (1 - votes.amax(-1)).to(at::kFloat)});
+    return arrays;
+  }
+
+  std::vector<std::string> scored_arrays() const override { return {"mean"}; }
+
+  Columns columns(const SetArrays& set, Range rows) const override {
+    Columns columns;
+    const at::Tensor p = classes_.classes_last(set.read("mean", rows));
+    if (classes_.unit_shape.empty()) {
+      columns.push_back({"prediction", set.read("prediction", rows), 0, true});
+      if (set.has("labels")) columns.push_back({"label", set.read("labels", rows), 0, true});
+    } else if (classes_.is_multi_label && !is_segmentation_) {
+      add_value_columns(columns, "probability", p.select(-1, 1));
+    }
+    columns.push_back({"confidence", row_means(p.amax(-1)), -1});
+    for (const std::string name :
+         {"entropy", "expected_entropy", "mutual_information", "variation_ratio", "margin"}) {
+      if (set.has(name)) {
+        columns.push_back({name, row_means(set.read(name, rows)), name == "margin" ? -1 : 1});
+      }
+    }
+    return columns;
+  }
+
+  std::vector<std::string> scores() const override {
+    std::vector<std::string> names = {"entropy", "expected_entropy", "mutual_information", "margin",
+                                      "confidence"};
+    if (!is_segmentation_) names.emplace_back("variation_ratio");
+    return names;
+  }
+
+  Json score(const SetArrays& set, const Source& labels) const override {
+    ClassScores scores(classes_.n_classes, is_segmentation_ ? 1 : settings_.top_k,
+                       !is_segmentation_);
+    classes_.for_each_labelled(set["mean"], labels,
+                               [&](const auto& p, const auto& truth) { scores.add(p, truth); });
+    Json result = scores.result();
+    if (classes_.is_multi_label) {
+      score_label_sets(set["mean"], labels, result["metrics"]);
+    } else if (is_segmentation_) {
+      scores.add_overlap(result["metrics"]);
+    }
+    return result;
+  }
+
+  void conclude(const SetArrays& main, Json& summary) const override {
+    static constexpr std::array kKinds = {"logits", "probabilities", "log-probabilities"};
+    summary["output_kind"] = kKinds.at(static_cast<size_t>(classes_.kind));
+    summary["multi_label"] = classes_.is_multi_label;
+    double n_open = 0;
+    for_each_chunk(main["may_flip"],
+                   [&](Range rows) { n_open += main.read("may_flip", rows).sum().item<double>(); });
+    summary["convergence"]["share_may_flip"] =
+        n_open / static_cast<double>(main.n_rows() * classes_.n_units());
+    if (!main.with_prefix(kCalibrationPrefix).has("labels")) return;
+    Json& calibration = summary["calibration"];
+    calibration["temperature"] = scale_temperature(classes_, main);
+    if (main.has("labels")) {
+      calibration["metrics"] = score(main.with_prefix("calibrated_"), main["labels"])["metrics"];
+    }
+    // The units of one row are not exchangeable, so the guarantee would not hold for them.
+    if (classes_.unit_shape.empty()) {
+      calibration["conformal"] = make_conformal_sets(classes_, main, settings_.coverage);
+    }
+  }
+
+ private:
+  /// Whether any of a unit's probabilities differs between samples. Where none does, the mutual
+  /// information is 0, and not the rounding error of a difference.
+  at::Tensor spreads(const Estimate& estimate) const {
+    const at::Tensor variance =
+        estimate.variance.narrow(1, 0, n_stored_).reshape(with_rows(-1, classes_.stored_shape()));
+    return (classes_.is_multi_label ? variance : variance.amax(classes_.stored_axis())) > 0;
+  }
+
+  void check_probabilities(const at::Tensor& p, const at::Tensor& row_ids) const {
+    if (classes_.kind == OutputKind::kLogits) return;
+    const int64_t bad = first_flagged_row((p.amin(-1) < -1e-3) | ((p.sum(-1) - 1).abs() > 0.02));
+    if (bad < 0) return;
+    refuse(
+        "the model's output was taken for {}probabilities, but those of row {} are negative or "
+        "don't sum to 1 over the classes. Check the softmax's axis, --output-kind and "
+        "--multi-label",
+        classes_.kind == OutputKind::kProbabilities ? "" : "log-", row_ids[bad].item<int64_t>());
+  }
+
+  /// Each label counts as a class of its own, present where its probability is above one half.
+  void score_label_sets(const Source& mean, const Source& labels, Json& metrics) const {
+    at::Tensor common = at::zeros({1}, at::kDouble);
+    at::Tensor both = common;
+    double n_exact = 0;
+    for_each_chunk(mean, [&](Range rows) {
+      const auto by_label = [&](const at::Tensor& flags) {
+        return flags.movedim(is_segmentation_ ? 1 : -1, 0).flatten(1).sum(1);
+      };
+      const at::Tensor truth = labels.read(rows);
+      const at::Tensor predicted = (mean.read(rows) > 0.5) & (truth >= 0);
+      common = common + by_label(predicted & (truth == 1));
+      both = both + by_label(predicted) + by_label(truth == 1);
+      n_exact += (predicted == (truth == 1)).flatten(1).all(1).sum().item<double>();
+    });
+    metrics[is_segmentation_ ? "dice" : "f1_macro"] = (2 * common / both).nanmean().item<double>();
+    if (is_segmentation_) {
+      metrics["miou"] = (common / (both - common)).nanmean().item<double>();
+      return;
+    }
+    metrics["f1_micro"] = (2 * common.sum() / both.sum()).item<double>();
+    metrics["subset_accuracy"] = n_exact / static_cast<double>(mean.n_rows());
+  }
+
+  TaskSettings settings_;
+  Classes classes_;
+  int64_t n_stored_;
+  bool is_segmentation_;
+};
+
+}  // namespace
+
+std::unique_ptr<Task> make_classification(const TaskSettings& settings, const Plan& plan) {
+  return std::make_unique<Categorical>(settings, plan, false);
+}
+
+std::unique_ptr<Task> make_segmentation(const TaskSettings& settings, const Plan& plan) {
+  return std::make_unique<Categorical>(settings, plan, true);
+}
+
+}  // namespace dropcast

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+
+#include "tasks/ranking.h"
+
+namespace dropcast {
+
+/// Accumulates the metrics of class probabilities against labels, in memory that does not grow
+/// unless it ranks them.
+class ClassScores {
+ public:
+  ClassScores(int64_t n_classes, int64_t top_k, bool ranks);
+
+  /// `probabilities` is [n, classes] and `labels` is int64 [n].
+  void add(const at::Tensor& probabilities, const at::Tensor& labels);
+  /// "metrics" and "curves". Empty if nothing was added.
+  Json result() const;
+  /// Adds mIoU and Dice, over the classes that occur in the labels or the predictions.
+  void add_overlap(Json& metrics) const;
+
+ private:
+  static constexpr int kBins = 15;
+  static constexpr int kEntropyBins = 20;
+
+  struct Bin {
+    int64_t n = 0;
+    int64_t n_right = 0;
+    double confidence = 0;
+  };
+  struct Class {
+    int64_t n_labelled = 0;
+    int64_t n_predicted = 0;
+    int64_t n_right = 0;
+  };
+
+  void add_one(const float* probabilities, int64_t label);
+
+  int64_t top_k_;
+  bool ranks_;
+  int64_t n_ = 0;
+  int64_t n_in_top_k_ = 0;
+  double nll_ = 0;
+  double brier_ = 0;
+  std::array<Bin, kBins> bins_{};
+  std::array<Bin, kEntropyBins> entropy_bins_{};
+  std::vector<Class> classes_;
+  std::vector<Ranked> ranked_;
+};
+
+}  // namespace dropcast

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "tasks/task.h"
+
+namespace dropcast {
+
+std::unique_ptr<Task> make_raw(const TaskSettings& settings, const Plan& plan);
+std::unique_ptr<Task> make_classification(const TaskSettings& settings, const Plan& plan);
+std::unique_ptr<Task> make_segmentation(const TaskSettings& settings, const Plan& plan);
+std::unique_ptr<Task> make_regression(const TaskSettings& settings, const Plan& plan);
+
+/// [rows, ...] as float64 [rows], by the mean over each row.
+inline at::Tensor row_means(const at::Tensor& rows) {
+  return rows.reshape({rows.size(0), -1}).mean(1, false, at::kDouble);
+}
+
+/// Appends `name`, or `name_0`, `name_1`, ..., unless a row has too many values for a table.
+inline void add_value_columns(Columns& columns, const std::string& name, const at::Tensor& rows) {
+  constexpr int64_t kMostValues = 32;
+  const at::Tensor flat = rows.reshape({rows.size(0), -1});
+  for (int64_t i = 0; i < flat.size(1) && flat.size(1) <= kMostValues; ++i) {
+    columns.push_back(
+        {flat.size(1) == 1 ? name : name + "_" + std::to_string(i), flat.select(1, i)});
+  }
+}
+
+}  // namespace dropcast

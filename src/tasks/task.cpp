@@ -1,0 +1,70 @@
+#include "tasks/task.h"
+
+#include <map>
+
+#include "support/errors.h"
+#include "tasks/kinds.h"
+
+namespace dropcast {
+namespace {
+
+using MakeTask = std::unique_ptr<Task> (*)(const TaskSettings&, const Plan&);
+
+const std::map<std::string, MakeTask>& tasks() {
+  static const std::map<std::string, MakeTask> table = {
+      {"raw", make_raw},
+      {"classification", make_classification},
+      {"regression", make_regression},
+      {"segmentation", make_segmentation},
+  };
+  return table;
+}
+
+Shape without_ones(at::IntArrayRef shape) {
+  Shape result = shape.vec();
+  std::erase(result, 1);
+  return result;
+}
+
+}  // namespace
+
+std::unique_ptr<Task> make_task(const TaskSettings& settings, const Plan& plan) {
+  for (const PlannedOutput& output : plan.outputs) {
+    if (at::isComplexType(output.dtype) || c10::multiply_integers(output.row_shape) == 0) {
+      refuse("the model's output {} is complex or empty. Choose another with --output",
+             output.name);
+    }
+  }
+  return tasks().at(settings.name)(settings, plan);
+}
+
+std::vector<std::string> task_names() {
+  return c10::fmap(tasks(), [](const auto& entry) { return entry.first; });
+}
+
+const PlannedOutput& only_output(const Plan& plan, const std::string& task) {
+  if (plan.outputs.size() > 1) {
+    refuse("--task {} takes one output, and the model has several: {}. Choose with --output", task,
+           fmt::join(c10::fmap(plan.outputs, std::mem_fn(&PlannedOutput::name)), ", "));
+  }
+  if (!at::isFloatingType(plan.outputs[0].dtype)) {
+    refuse(
+        "--task {} needs floats, and the model's output is {}. Return the scores, not the argmax",
+        task, dtype_text(plan.outputs[0].dtype));
+  }
+  return plan.outputs[0];
+}
+
+at::Tensor reshape_labels(const at::Tensor& labels, const Shape& shape) {
+  if (without_ones(labels.sizes().slice(1)) != without_ones(shape)) {
+    refuse("the labels of a row have the shape {}, but the model's output calls for {}",
+           shape_text(labels.sizes().slice(1)), shape.empty() ? "one number" : shape_text(shape));
+  }
+  return labels.reshape(with_rows(labels.size(0), shape));
+}
+
+at::ScalarType result_dtype(at::ScalarType dtype) {
+  return dtype == at::kDouble || dtype == at::kLong ? at::kDouble : at::kFloat;
+}
+
+}  // namespace dropcast

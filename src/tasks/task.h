@@ -1,0 +1,88 @@
+#pragma once
+
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "data/array_store.h"
+#include "dropcast/settings.h"
+#include "plan/plan.h"
+#include "sampler/estimate.h"
+#include "sampler/sampler.h"
+
+namespace dropcast {
+
+using Json = nlohmann::ordered_json;
+
+/// One array of the results, for some rows.
+struct Array {
+  std::string name;
+  at::Tensor rows;
+};
+using Arrays = std::vector<Array>;
+
+/// One value for each of some rows, for predictions.csv.
+struct Column {
+  std::string name;
+  at::Tensor values;
+  /// For a score of uncertainty: 1 if larger means less certain, -1 if smaller does. Else 0.
+  int direction = 0;
+  bool holds_classes = false;
+};
+using Columns = std::vector<Column>;
+
+/// The stored arrays of one set of rows.
+struct SetArrays {
+  ArrayStore& store;
+  std::string prefix;
+
+  bool has(const std::string& name) const { return store.has(prefix + name); }
+  const Source& operator[](const std::string& name) const { return store[prefix + name]; }
+  at::Tensor read(const std::string& name, Range rows) const { return (*this)[name].read(rows); }
+  SetArrays with_prefix(const std::string& other) const { return {store, other}; }
+  int64_t n_rows() const { return (*this)["rows"].n_rows(); }
+};
+
+/// The arrays of the pass without dropout have this before their names.
+inline const std::string kPlainPrefix = "plain_";
+
+/// What a kind of prediction makes of a model's outputs. Immutable and thread-safe.
+class Task {
+ public:
+  virtual ~Task() = default;
+
+  /// As a `LabelCheck`.
+  virtual at::Tensor check_labels(const at::Tensor& labels, const at::Tensor& row_ids) const = 0;
+  /// As a `FeatureMap`. The features that `samples` names come first.
+  virtual Features features(const Tensors& outputs, const at::Tensor& labels) const = 0;
+  /// The name and row shape of each array that `--save-samples` writes.
+  virtual std::vector<std::pair<std::string, Shape>> samples() const = 0;
+  /// The arrays to store. `row_ids` are for refusals.
+  virtual Arrays finish(const Estimate& estimate, const at::Tensor& row_ids) const = 0;
+  /// Those of them that `score` needs, which are all that is stored of the plain pass.
+  virtual std::vector<std::string> scored_arrays() const = 0;
+
+  virtual Columns columns(const SetArrays& set, Range rows) const = 0;
+  /// The columns that score uncertainty. The first ranks rows by default.
+  virtual std::vector<std::string> scores() const = 0;
+  /// "metrics", and "curves" for the report.
+  virtual Json score(const SetArrays& set, const Source& labels) const = 0;
+  /// Adds to the summary what else the task knows, and stores what calibration gives.
+  virtual void conclude(const SetArrays& main, Json& summary) const = 0;
+};
+
+/// Refuses a model whose outputs don't suit the task.
+std::unique_ptr<Task> make_task(const TaskSettings& settings, const Plan& plan);
+std::vector<std::string> task_names();
+
+/// The one output of the plan, as floats.
+const PlannedOutput& only_output(const Plan& plan, const std::string& task);
+
+/// `labels` as [rows, *shape], which they may differ from by axes of size 1 alone.
+at::Tensor reshape_labels(const at::Tensor& labels, const Shape& shape);
+
+/// float32, unless the values need more.
+at::ScalarType result_dtype(at::ScalarType dtype);
+
+}  // namespace dropcast
