@@ -28,16 +28,36 @@ endif()
 add_library(dropcast_core OBJECT ${sources})
 target_include_directories(dropcast_core PUBLIC include src)
 target_compile_definitions(dropcast_core PUBLIC DROPCAST_VERSION="${PROJECT_VERSION}")
-target_compile_options(dropcast_core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+target_compile_options(dropcast_core PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 target_link_libraries(dropcast_core PUBLIC dropcast_dependencies)
 target_precompile_headers(dropcast_core PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:${PROJECT_SOURCE_DIR}/src/support/precompiled.h>")
 
+# With CMAKE_UNITY_BUILD, each folder is compiled as one unit, which parses LibTorch's headers once.
+set_target_properties(dropcast_core PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS sources)
+  if(source MATCHES "/src/([a-z]+)/[a-z_]+\\.cpp$")
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${CMAKE_MATCH_1}")
+  endif()
+endforeach()
+
 # Vector code is compiled once for each instruction set, and has no need of LibTorch.
 file(GLOB vector_sources CONFIGURE_DEPENDS src/*/*_vector.cpp)
 set_source_files_properties(${vector_sources} PROPERTIES
-  SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
+  COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE)"
+  COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(dropcast_program src/cli/main.cpp src/cli/options.cpp)
 set_target_properties(dropcast_program PROPERTIES OUTPUT_NAME dropcast)
 target_link_libraries(dropcast_program PRIVATE dropcast_core Boost::program_options)
+
+# The launcher beside the program starts it with the mpirun of the MPI that it is linked to.
+include(CheckSymbolExists)
+set(CMAKE_REQUIRED_LIBRARIES MPI::MPI_C)
+check_symbol_exists(OPEN_MPI mpi.h has_open_mpi)
+unset(CMAKE_REQUIRED_LIBRARIES)
+set(DROPCAST_IS_OPEN_MPI OFF)
+if(has_open_mpi)
+  set(DROPCAST_IS_OPEN_MPI ON)
+endif()
+configure_file(launch/dropcast-mpirun.in bin/dropcast-mpirun @ONLY)

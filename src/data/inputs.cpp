@@ -12,8 +12,7 @@ namespace {
 /// For each of the model's inputs, its file, or null for an optional one that has none.
 std::vector<const NamedPath*> match_files(const std::vector<NamedPath>& paths,
                                           const std::vector<InputSpec>& specs) {
-  const auto names =
-      fmt::to_string(fmt::join(c10::fmap(specs, std::mem_fn(&InputSpec::name)), ", "));
+  const auto names = fmt::to_string(fmt::join(collect(specs, &InputSpec::name), ", "));
   std::vector<const NamedPath*> matched(specs.size());
   for (const NamedPath& path : paths) {
     if (path.name.empty() && paths.size() > 1) {
@@ -108,7 +107,7 @@ Batch Batch::of(const Tensors& tensors) {
 }
 
 Batch Batch::map(const std::function<at::Tensor(const at::Tensor&)>& change) const {
-  return of(c10::fmap(tensors(), [&](const at::Tensor& tensor) {
+  return of(collect(tensors(), [&](const at::Tensor& tensor) {
     return tensor.defined() ? change(tensor) : tensor;
   }));
 }
@@ -154,7 +153,7 @@ Batch Inputs::read(Range positions) const {
   return batch;
 }
 
-Shape Inputs::places() const { return c10::fmap(columns_, std::mem_fn(&Column::place)); }
+Shape Inputs::places() const { return collect(columns_, &Column::place); }
 
 std::string Inputs::digest() const {
   std::string text = rows_digest_ + (labels_ ? " labels:" + labels_->digest() : "");

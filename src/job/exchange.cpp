@@ -53,7 +53,7 @@ Batch Exchange::broadcast(int64_t step) {
 
 Tensors Exchange::join_boundary(const Tensors& pieces) {
   const auto timed = times_.measure(Phase::kGather);
-  return c10::fmap(pieces, [&](const at::Tensor& piece) {
+  return collect(pieces, [&](const at::Tensor& piece) {
     return setup_.transport->all_gather(piece.contiguous())
         .flatten(0, 1)
         .contiguous(piece.suggest_memory_format());

@@ -12,8 +12,8 @@ Tensors made_up_rows(const ModelFile& file) {
   Tensors rows;
   for (const InputSpec& input : file.inputs()) {
     if (!input.row_axes) return {};
-    rows.push_back(at::ones(
-        with_rows(2, c10::fmap(*input.row_axes, std::mem_fn(&AxisSpec::example))), input.dtype));
+    rows.push_back(at::ones(with_rows(2, collect(*input.row_axes, &AxisSpec::example)),
+                            input.dtype.value_or(at::kFloat)));
   }
   return rows;
 }

@@ -41,13 +41,13 @@ void check_task_settings(const TaskSettings& task) {
 }
 
 Json rates_json(const std::vector<NamedRate>& rates) {
-  return c10::fmap(rates, [](const NamedRate& named) {
+  return collect(rates, [](const NamedRate& named) {
     return fmt::format("{}={}", named.pattern, named.rate);
   });
 }
 
 Json paths_json(const std::vector<NamedPath>& paths) {
-  return c10::fmap(paths, [](const NamedPath& named) {
+  return collect(paths, [](const NamedPath& named) {
     return (named.name.empty() ? "" : named.name + "=") + named.path.string();
   });
 }

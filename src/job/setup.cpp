@@ -119,7 +119,7 @@ void Setup::make_plan_and_task(const ModelFile& file, const Shape& places) {
 }
 
 void Setup::choose_sizes() {
-  const Tensors outputs = c10::fmap(plan.outputs, [](const PlannedOutput& output) {
+  const Tensors outputs = collect(plan.outputs, [](const PlannedOutput& output) {
     return at::ones(with_rows(1, with_rows(1, output.row_shape)), output.dtype);
   });
   example_features = task->features(outputs, take_rows(examples.labels, {0, 1}));

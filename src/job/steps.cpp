@@ -54,7 +54,7 @@ class Steps {
   /// Runs `job` in the lane, after the device has done what this thread has asked of it so far.
   /// The job's tensors live until the lane's own work on the device is done too.
   template <typename Job>
-  auto hand_over(Job job) {
+  std::future<std::invoke_result_t<Job>> hand_over(Job job) {
     return lane_.submit([this, fence = Fence(setup_.device), job = std::move(job)]() mutable {
       fence.wait();
       const auto drain = c10::make_scope_exit([this] { Fence(setup_.device).wait(); });

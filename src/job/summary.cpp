@@ -69,7 +69,7 @@ Json describe_placement(const Placement& placement) {
 }
 
 Json describe_sites(const std::vector<Site>& sites) {
-  return c10::fmap(sites, [](const Site& site) {
+  return collect(sites, [](const Site& site) {
     return Json{{"name", site.name},
                 {"kind", site.kind_text()},
                 {"rate", site.is_dropout() ? Json(site.rate) : Json()},
@@ -84,8 +84,8 @@ Json describe_ranks(const Setup& setup, const PhaseTimes& times) {
   mine["samples"] = {setup.samples().begin, setup.samples().end};
   for (size_t i = 0; i < kPhaseNames.size(); ++i)
     mine["seconds"][kPhaseNames.at(i)] = times.seconds(i);
-  return c10::fmap(setup.world.all().all_gather(json_text(mine)),
-                   [](const std::string& text) { return Json::parse(text); });
+  return collect(setup.world.all().all_gather(json_text(mine)),
+                 [](const std::string& text) { return Json::parse(text); });
 }
 
 Json publish_results(const Setup& setup, ArrayStore& store, const Json& ranks,

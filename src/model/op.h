@@ -27,6 +27,8 @@ struct Tile {
   at::Tensor row_ids;
   /// Dropout keeps everything, as in `eval()`.
   bool is_plain = false;
+  /// The samples in a stratified block, or 0 for independent samples.
+  uint32_t stratum = 0;
 
   int64_t batch_size() const { return n_rows * n_samples; }
 };

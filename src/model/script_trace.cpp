@@ -105,10 +105,10 @@ class Tracer {
     const auto read = [&](const jit::Value* value) { return values.at(value); };
     for (size_t i = 0; i < arguments.size(); ++i) values[block.inputs()[i]] = arguments[i];
     for (const jit::Node* node : block.nodes()) {
-      const Stack results = run_node(*node, c10::fmap(node->inputs(), read), values);
+      const Stack results = run_node(*node, collect(node->inputs(), read), values);
       for (size_t i = 0; i < node->outputs().size(); ++i) values[node->output(i)] = results.at(i);
     }
-    return c10::fmap(block.outputs(), read);
+    return collect(block.outputs(), read);
   }
 
   Stack run_loop(const jit::Node& node, Stack carried, Values& values) {

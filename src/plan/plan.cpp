@@ -93,7 +93,7 @@ Plan make_plan(const Model& whole, const Tensors& examples, const PlanRequest& r
 
   LiftedGraph lifted{remove_mutation(plain, rows, tile)};
   if (model.fixed_batch) lifted = lift_batch(lifted.graph, tile.n_rows, examples, request.device);
-  const Facts facts = probe(lifted.graph, examples, lifted.row_multiple, request.device);
+  Facts facts = probe(lifted.graph, examples, lifted.row_multiple, request.device);
   const Graph simple = simplify(lifted.graph, facts, request.device);
   const SiteTable table = locate_sites(simple, facts, sited.sites);
 
@@ -111,10 +111,18 @@ Plan make_plan(const Model& whole, const Tensors& examples, const PlanRequest& r
       facts.values, [](const Fact& fact) { return at::isReducedFloatingType(fact.dtype); });
   describe_outputs(plan, model.output_names, facts);
 
-  SplitGraph parts = split(plan.pure, facts);
+  SplitGraph parts = split(delay_sites(plan.pure, facts), facts);
   plan.shared_cost = estimate_cost(parts.shared, facts);
   plan.sampled_cost = estimate_cost(parts.sampled, facts);
-  parts = rewrite_for_speed(std::move(parts), {facts, request.device, request.n_samples});
+  const bool reads_strides = std::ranges::any_of(simple.nodes, [](const Node& node) {
+    return node.is_any({"as_strided", "view_as_complex", "view", "sym_stride"});
+  });
+  parts = rewrite_for_speed(std::move(parts),
+                            {facts, request.device, request.n_samples, !reads_strides});
+  plan.sampled_cost.peak_bytes = estimate_cost(parts.sampled, facts).peak_bytes;
+  plan.shares_work_in_tile = std::ranges::any_of(parts.sampled.nodes, [](const Node& node) {
+    return node.op->detail.type() == typeid(SharesWork);
+  });
   plan.shared = Program(std::move(parts.shared));
   plan.sampled = Program(std::move(parts.sampled));
   return plan;

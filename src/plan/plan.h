@@ -36,7 +36,8 @@ struct Plan {
   /// Both parts take batches of at least `least_rows` that are multiples of `row_multiple`.
   int64_t least_rows = 1;
   int64_t row_multiple = 1;
-  bool takes_one_sample = false;  ///< A site without rows allows only one sample per tile.
+  bool takes_one_sample = false;     ///< A site without rows allows only one sample per tile.
+  bool shares_work_in_tile = false;  ///< So a tile should have many samples of a row.
   bool has_half_precision = false;
 
   std::vector<PlannedOutput> outputs;

@@ -17,7 +17,7 @@ namespace {
 }
 
 Tensors pick_rows(const Tensors& tensors, const RowPick& pick) {
-  return c10::fmap(tensors, [&](const at::Tensor& tensor) { return pick.from(tensor, {}); });
+  return collect(tensors, [&](const at::Tensor& tensor) { return pick.from(tensor, {}); });
 }
 
 class Prober {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/convolution.h"
 #include "plan/split.h"
 
 namespace dropcast {
@@ -9,6 +10,7 @@ struct Tuning {
   const Facts& facts;
   at::Device device;
   int64_t n_samples;
+  bool may_change_strides;  ///< False if the model reads memory by its strides.
 
   /// Whether the value is one that our CPU kernels take.
   bool is_cpu_float(ValueId value) const {
@@ -17,12 +19,33 @@ struct Tuning {
 };
 
 // Each rewrite keeps the masks, and the results to float rounding.
+
+/// Runs before the split, since it makes more of the graph shared. It keeps `facts` true.
+Graph delay_sites(Graph graph, Facts& facts);
+
 Graph fold_batch_norms(const Graph& graph, const Tuning& tuning);
+Graph fuse_masked_layers(const Graph& graph, const Tuning& tuning);
 Graph fuse_repeats(const Graph& graph, const Tuning& tuning);
 Graph use_cpu_kernels(const Graph& graph, const Tuning& tuning);
 Graph reuse_memory(const Graph& graph, const Tuning& tuning);
 
-/// Applies them all, in their order.
+/// Marks an op whose work for a row serves all the samples of a tile.
+struct SharesWork {};
+
+/// A layer's weight and bias, if they are constant CPU floats. A missing bias is zeros.
+std::optional<std::pair<at::Tensor, at::Tensor>> constant_weights(const Graph& graph,
+                                                                  const Node& layer,
+                                                                  const Tuning& tuning);
+/// The node as a 2D convolution with such weights, if it is one.
+std::optional<Convolution> as_convolution(const Graph& graph, const Node& node,
+                                          const Tuning& tuning);
+
+/// Calls `rule` on each node, but on one that only a ReLU reads, at that ReLU's place and with its
+/// output. The rule then applies the ReLU too, if it returns true.
+Graph rewrite_with_relu(const Graph& graph,
+                        const std::function<bool(const Node&, bool has_relu, Graph&)>& rule);
+
+/// Applies those that come after the split, in their order.
 SplitGraph rewrite_for_speed(SplitGraph parts, const Tuning& tuning);
 
 }  // namespace dropcast

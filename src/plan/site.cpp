@@ -43,6 +43,7 @@ Drop drop_of(const Site& site, const Tile& tile) {
   const double rate = tile.is_plain ? 0 : site.rate;
   Drop drop = is_alpha ? alpha_drop(rate) : plain_drop(rate);
   drop.input_is_shared = site.input_is_shared;
+  drop.stratum = tile.stratum;
   return drop;
 }
 

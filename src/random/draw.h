@@ -13,6 +13,9 @@ constexpr int kBlockSamples = 8;
 /// The row of a draw that all rows share.
 constexpr int64_t kEveryRow = 0xFFFFFFFF;
 constexpr int kMostAxes = 12;
+constexpr uint32_t kAllBits = 1U << 16;
+/// Set in a counter's block for draws that need more bits.
+constexpr uint32_t kSecondStream = 1U << 31;
 
 DROPCAST_HOST_DEVICE Key site_key(uint64_t seed, uint32_t site) {
   const Words words =
@@ -75,6 +78,9 @@ struct Drop {
   double kept = 0;
   double dropped = 0;
   bool input_is_shared = false;  ///< The input has no axis of samples.
+  /// If not 0, each run of this many samples drops an element as often as its rate says, rounded at
+  /// random. A multiple of `kBlockSamples`.
+  uint32_t stratum = 0;
 };
 
 DROPCAST_HOST_DEVICE uint32_t sample_bits(Words words, int sample_in_block) {
@@ -82,6 +88,35 @@ DROPCAST_HOST_DEVICE uint32_t sample_bits(Words words, int sample_in_block) {
   const uint32_t low_pair = index == 0 ? words.w0 : words.w1;
   const uint32_t high_pair = index == 2 ? words.w2 : words.w3;
   return ((index < 2 ? low_pair : high_pair) >> (16 * (sample_in_block % 2))) & 0xFFFFU;
+}
+
+/// Bit i says whether sample i of the counter's block keeps the element.
+///
+/// In a stratum, the samples that drop it are a uniform choice without replacement, made one
+/// sample at a time (Knuth's algorithm S). These are the masks that a Latin hypercube gives.
+DROPCAST_HOST_DEVICE uint32_t keep_bits(Words counter, Key key, const Drop& drop) {
+  const uint32_t block = counter.w3;
+  uint32_t n_remaining = drop.stratum;
+  uint32_t n_to_drop = 0;
+  if (drop.stratum != 0) {
+    counter.w3 -= block % (drop.stratum / kBlockSamples);
+    const Words rounding =
+        philox({counter.w0, counter.w1, counter.w2, counter.w3 | kSecondStream}, key);
+    n_to_drop = (drop.threshold * drop.stratum + (rounding.w0 >> 16)) >> 16;
+  }
+  uint32_t bits = 0;
+  for (; counter.w3 <= block; ++counter.w3) {
+    const Words words = philox(counter, key);
+    bits = 0;
+    for (int sample = 0; sample < kBlockSamples; ++sample, --n_remaining) {
+      const uint32_t draw = sample_bits(words, sample);
+      const bool keeps =
+          drop.stratum == 0 ? draw >= drop.threshold : draw * n_remaining >= n_to_drop << 16;
+      n_to_drop -= keeps ? 0 : 1;
+      bits |= (keeps ? 1U : 0U) << sample;
+    }
+  }
+  return bits;
 }
 
 /// Where one item lies, and its counter.
@@ -113,11 +148,11 @@ template <typename Math, typename T>
 DROPCAST_HOST_DEVICE void drop_item(const Draw& draw, const Drop& drop, int64_t index,
                                     const T* input, T* output) {
   const Item item = find_item(draw, index);
-  const Words words = philox(item.counter, draw.key);
+  const uint32_t bits = keep_bits(item.counter, draw.key, drop);
   for (int sample = item.begin; sample < item.end; ++sample) {
     const int64_t offset = item.offset + sample * draw.n_inner;
     const auto x = static_cast<Math>(input[drop.input_is_shared ? item.shared_offset : offset]);
-    const bool keep = sample_bits(words, sample) >= drop.threshold;
+    const bool keep = ((bits >> sample) & 1U) != 0;
     output[offset] = static_cast<T>(x * static_cast<Math>(keep ? drop.scale : 0) +
                                     static_cast<Math>(keep ? drop.kept : drop.dropped));
   }
@@ -127,7 +162,7 @@ DROPCAST_HOST_DEVICE void drop_item(const Draw& draw, const Drop& drop, int64_t 
 DROPCAST_HOST_DEVICE void uniform_item(const Draw& draw, int64_t index, float* output) {
   Item item = find_item(draw, index);
   const Words high = philox(item.counter, draw.key);
-  item.counter.w3 |= 1U << 31;
+  item.counter.w3 |= kSecondStream;
   const Words low = philox(item.counter, draw.key);
   for (int sample = item.begin; sample < item.end; ++sample) {
     const uint32_t bits = (sample_bits(high, sample) << 7) | (sample_bits(low, sample) >> 9);

@@ -13,7 +13,6 @@
 namespace dropcast {
 namespace {
 
-constexpr uint32_t kAllBits = 1 << 16;
 constexpr int64_t kDrawsPerThread = 1 << 16;
 
 template <typename Work>
@@ -26,7 +25,7 @@ void for_each_host_item(const Draw& draw, const Work& work) {
 
 void drop_cpu(const Draw& draw, const Drop& drop, const at::Tensor& input,
               const at::Tensor& output) {
-  if (input.scalar_type() == at::kFloat && drop.threshold < kAllBits) {
+  if (input.scalar_type() == at::kFloat) {
     const int64_t n_pieces = n_drop_pieces(draw);
     at::parallel_for(0, n_pieces, ceil_div(kDrawsPerThread * n_pieces, output.numel()),
                      [&](int64_t begin, int64_t end) {

@@ -11,7 +11,7 @@
 namespace dropcast {
 namespace {
 
-using Cells = std::vector<std::string>;
+using Texts = std::vector<std::string>;
 using Mark = Chart::Mark;
 
 constexpr std::string_view kStyle = R"(
@@ -59,17 +59,17 @@ std::string cell(const Json& value) {
   return escape_markup(value.is_string() ? value.get<std::string>() : value.dump());
 }
 
-std::string table(const Cells& heads, const std::vector<Cells>& rows) {
+std::string table(const Texts& heads, const std::vector<Texts>& rows) {
   std::string html = fmt::format("<div class=scroll><table><tr><th>{}", fmt::join(heads, "<th>"));
-  for (const Cells& row : rows) html += fmt::format("\n<tr><td>{}", fmt::join(row, "<td>"));
+  for (const Texts& row : rows) html += fmt::format("\n<tr><td>{}", fmt::join(row, "<td>"));
   return html + "</table></div>\n";
 }
 
 /// One line for each object, with the first one's keys as the columns.
 std::string object_table(const Json& objects) {
   if (objects.empty()) return "<p>None.</p>";
-  Cells heads;
-  std::vector<Cells> rows(objects.size());
+  Texts heads;
+  std::vector<Texts> rows(objects.size());
   for (const auto& entry : objects[0].items()) {
     heads.push_back(title_of(entry.key()));
     for (size_t i = 0; i < rows.size(); ++i)
@@ -144,9 +144,9 @@ std::string metrics(const Json& summary) {
   if (summary.contains("plain_metrics")) columns["Plain pass"] = summary["plain_metrics"];
   if (summary.contains("/calibration/metrics"_json_pointer))
     columns["Temperature-scaled"] = summary["calibration"]["metrics"];
-  Cells heads{"Metric"};
+  Texts heads{"Metric"};
   for (const auto& column : columns.items()) heads.push_back(column.key());
-  std::vector<Cells> rows;
+  std::vector<Texts> rows;
   for (const auto& [name, value] : summary["metrics"].items()) {
     if (value.is_structured()) continue;
     rows.push_back({title_of(name)});

@@ -112,7 +112,7 @@ std::string plot(const std::vector<Run>& runs) {
 
 std::string study_scaling(const std::vector<std::string>& folders, const std::filesystem::path& out,
                           bool overwrite) {
-  std::vector<Run> runs = c10::fmap(folders, read_run);
+  std::vector<Run> runs = collect(folders, read_run);
   std::ranges::stable_sort(runs, {}, &Run::n_ranks);
   const bool is_strong =
       std::ranges::all_of(runs, [&](const Run& run) { return run.work == runs[0].work; });

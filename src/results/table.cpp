@@ -74,8 +74,7 @@ void write_table(const std::filesystem::path& path, const Task& task, const SetA
     const std::vector<Cells> columns = read_cells(task, set, names, rows);
     text.clear();
     if (n_written == 0) {
-      fmt::format_to(fmt::appender(text), "{}\n",
-                     fmt::join(c10::fmap(columns, std::mem_fn(&Cells::name)), ","));
+      fmt::format_to(fmt::appender(text), "{}\n", fmt::join(collect(columns, &Cells::name), ","));
     }
     append_lines(columns, text);
     file.write_at(n_written, text.data(), std::ssize(text));

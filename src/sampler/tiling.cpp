@@ -53,7 +53,8 @@ Tiling choose_tiling(const Plan& plan, const Workload& work) {
   const int64_t n_items = items_per_run(plan.sampled_cost, work);
   // One counter serves a block of samples, so a smaller tile wastes draws.
   const bool fits_block = plan.sampled_cost.peak_bytes * kBlockSamples * unit <= 64 * kMiB;
-  const int64_t block = fits_block || n_items / unit >= kBlockSamples ? kBlockSamples : 1;
+  int64_t block = fits_block || n_items / unit >= kBlockSamples ? kBlockSamples : 1;
+  if (plan.shares_work_in_tile && plan.sampled_cost.peak_bytes * unit <= kMiB) block = 64;
   tiling.tile_samples =
       plan.takes_one_sample ? 1 : even_piece(work.n_samples, n_items / unit, block);
   tiling.tile_rows = whole_units(n_items / tiling.tile_samples, unit);

@@ -1,7 +1,5 @@
 #include "support/tensors.h"
 
-#include <ATen/core/functional.h>
-
 #include "support/errors.h"
 
 namespace dropcast {
@@ -41,7 +39,7 @@ Tensors join_rows(const std::vector<Tensors>& pieces) {
   if (pieces.size() == 1) return pieces[0];
   Tensors result;
   for (size_t i = 0; i < pieces.at(0).size(); ++i) {
-    const Tensors parts = c10::fmap(pieces, [i](const Tensors& piece) { return piece[i]; });
+    const Tensors parts = collect(pieces, [i](const Tensors& piece) { return piece[i]; });
     result.push_back(parts[0].defined() ? at::cat(parts) : at::Tensor());
   }
   return result;
@@ -59,12 +57,17 @@ Tensors pad_rows(const Tensors& tensors, int64_t n_rows) {
   return result;
 }
 
+at::Tensor pad_last_axis(const at::Tensor& tensor, int64_t unit) {
+  return at::constant_pad_nd(tensor, {0, round_up(tensor.size(-1), unit) - tensor.size(-1)})
+      .contiguous();
+}
+
 Tensors clone(const Tensors& tensors) {
-  return c10::fmap(tensors, [](const at::Tensor& tensor) { return tensor.clone(); });
+  return collect(tensors, [](const at::Tensor& tensor) { return tensor.clone(); });
 }
 
 Tensors to_device(const Tensors& tensors, at::Device device) {
-  return c10::fmap(tensors, [&](const at::Tensor& tensor) { return tensor.to(device); });
+  return collect(tensors, [&](const at::Tensor& tensor) { return tensor.to(device); });
 }
 
 bool is_only_reference(const at::Tensor& tensor) {

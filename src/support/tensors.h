@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "support/collect.h"
 #include "support/range.h"
 
 namespace dropcast {
@@ -35,6 +36,9 @@ Tensors join_rows(const std::vector<Tensors>& pieces);
 /// Repeats the last row until there are `n_rows`.
 at::Tensor pad_rows(const at::Tensor& tensor, int64_t n_rows);
 Tensors pad_rows(const Tensors& tensors, int64_t n_rows);
+
+/// A contiguous tensor whose last axis has zeros added, up to a multiple of `unit`.
+at::Tensor pad_last_axis(const at::Tensor& tensor, int64_t unit);
 
 Tensors clone(const Tensors& tensors);
 Tensors to_device(const Tensors& tensors, at::Device device);

@@ -28,7 +28,7 @@ class Categorical final : public Task {
   Features features(const Tensors& outputs, const at::Tensor& /*labels*/) const override {
     const at::Tensor stored = classes_.to_stored(outputs[0]);
     const at::Tensor p = classes_.classes_last(stored);
-    Tensors parts{stored, (p * p.clamp_min(FLT_MIN).log_()).sum(-1).neg_()};
+    Tensors parts{stored, (p * p.clamp_min(kLeastProbability).log_()).sum(-1).neg_()};
     if (!is_segmentation_) parts.push_back(at::zeros_like(p).scatter_(-1, p.argmax(-1, true), 1));
     for (at::Tensor& part : parts) part = part.reshape({p.size(0), p.size(1), -1});
     return {at::cat(parts, 2), {}};

@@ -9,7 +9,7 @@ namespace dropcast {
 namespace {
 
 at::Tensor safe_log(const at::Tensor& probabilities) {
-  return probabilities.to(at::kDouble).clamp_min(FLT_MIN).log_();
+  return probabilities.to(at::kDouble).clamp_min(kLeastProbability).log_();
 }
 
 /// The NLL is convex in the inverse temperature, so Newton's method in a bracket finds it.

@@ -37,7 +37,7 @@ void ClassScores::add_one(const float* probabilities, int64_t label) {
   const double confidence = probabilities[best];
   ++n_;
   n_in_top_k_ += n_ahead < top_k_ ? 1 : 0;
-  nll_ -= std::log(static_cast<double>(std::max(probabilities[label], FLT_MIN)));
+  nll_ -= std::log(static_cast<double>(std::max(probabilities[label], kLeastProbability)));
   Bin& bin = bins_[std::clamp(static_cast<int>(confidence * kBins), 0, kBins - 1)];
   ++bin.n;
   bin.n_right += is_right;

@@ -29,7 +29,7 @@ class Raw final : public Task {
   }
 
   Features features(const Tensors& outputs, const at::Tensor& /*labels*/) const override {
-    const Tensors flat = c10::fmap(outputs, [&](const at::Tensor& output) {
+    const Tensors flat = collect(outputs, [&](const at::Tensor& output) {
       return output.reshape({output.size(0), output.size(1), -1}).to(dtype_);
     });
     return {flat.size() == 1 ? flat[0] : at::cat(flat, 2), {}};

@@ -47,7 +47,7 @@ class Regression final : public Task {
 
   // The means, then with noise its variances, then with labels too their cumulative probabilities.
   Features features(const Tensors& outputs, const at::Tensor& labels) const override {
-    Tensors parts = c10::fmap(outputs, [&](const at::Tensor& output) {
+    Tensors parts = collect(outputs, [&](const at::Tensor& output) {
       return output.reshape({output.size(0), output.size(1), -1}).to(dtype_);
     });
     if (!has_noise()) return {parts[0], {}};
@@ -148,7 +148,7 @@ class Regression final : public Task {
     const at::Tensor z =
         ((set.read("labels", all) - set.read("mean", all)).abs() / spread(set, all))
             .reshape({all.end, -1});
-    const auto bounds = c10::fmap(z.unbind(1), [&](const at::Tensor& scores) {
+    const auto bounds = collect(z.unbind(1), [&](const at::Tensor& scores) {
       return conformal_quantile(scores, settings_.coverage);
     });
     summary["calibration"] = {

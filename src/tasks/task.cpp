@@ -39,13 +39,13 @@ std::unique_ptr<Task> make_task(const TaskSettings& settings, const Plan& plan) 
 }
 
 std::vector<std::string> task_names() {
-  return c10::fmap(tasks(), [](const auto& entry) { return entry.first; });
+  return collect(tasks(), [](const auto& entry) { return entry.first; });
 }
 
 const PlannedOutput& only_output(const Plan& plan, const std::string& task) {
   if (plan.outputs.size() > 1) {
     refuse("--task {} takes one output, and the model has several: {}. Choose with --output", task,
-           fmt::join(c10::fmap(plan.outputs, std::mem_fn(&PlannedOutput::name)), ", "));
+           fmt::join(collect(plan.outputs, &PlannedOutput::name), ", "));
   }
   if (!at::isFloatingType(plan.outputs[0].dtype)) {
     refuse(

@@ -15,6 +15,9 @@ namespace dropcast {
 
 using Json = nlohmann::ordered_json;
 
+/// Before its log is taken, a probability is raised to this, the smallest normal float.
+constexpr float kLeastProbability = std::numeric_limits<float>::min();
+
 /// One array of the results, for some rows.
 struct Array {
   std::string name;

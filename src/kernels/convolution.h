@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <optional>
+
+#include "support/tensors.h"
+
+namespace dropcast {
+
+/// Height and width.
+using Pair = std::array<int64_t, 2>;
+
+/// From a list of one size or two.
+inline std::optional<Pair> as_pair(const std::optional<Shape>& sizes) {
+  if (!sizes || sizes->empty() || sizes->size() > 2) return std::nullopt;
+  return Pair{sizes->front(), sizes->back()};
+}
+
+/// A 2D convolution with constant weights.
+struct Convolution {
+  at::Tensor weight;
+  at::Tensor bias;
+  Pair stride{};
+  Pair padding{};
+  Pair dilation{};
+  int64_t n_groups = 1;
+  bool has_relu = false;
+
+  Pair kernel() const { return {weight.size(2), weight.size(3)}; }
+  Pair output_size(const at::Tensor& input) const {
+    const auto size = [&](int axis) {
+      return (input.size(2 + axis) + 2 * padding[axis] - dilation[axis] * (kernel()[axis] - 1) -
+              1) /
+                 stride[axis] +
+             1;
+    };
+    return {size(0), size(1)};
+  }
+};
+
+/// A layer with its weights prepared.
+using Layer = std::function<at::Tensor(const at::Tensor&)>;
+
+}  // namespace dropcast

@@ -1,0 +1,92 @@
+#include "kernels/dense.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "kernels/gemm_vector.h"
+
+namespace dropcast {
+namespace {
+
+/// Up to this many weights, a layer stays in cache, and oneDNN's cost for each call would show.
+constexpr int64_t kSmallLayer = 1 << 14;
+
+/// oneDNN through LibTorch's operators. Its own ReLU is not used: it turns a NaN into 0.
+at::Tensor call_onednn(const char* name, torch::jit::Stack stack) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
+  return stack.at(0).toTensor();
+}
+
+c10::IValue no_scalars() { return c10::List<std::optional<at::Scalar>>(); }
+Shape as_list(Pair pair) { return {pair[0], pair[1]}; }
+
+Layer small_linear(const at::Tensor& weight, const at::Tensor& bias, bool has_relu) {
+  return [right = pad_last_axis(weight.t(), 16), bias, has_relu](const at::Tensor& input) {
+    const at::Tensor left = input.contiguous();
+    TORCH_CHECK(left.size(-1) == right.size(0), "a linear layer's input has the wrong size");
+    Shape shape = left.sizes().vec();
+    shape.back() = right.size(1);
+    const at::Tensor wide = at::empty(shape);
+    multiply({left.numel() / right.size(0), right.size(0), right.size(1),
+              left.const_data_ptr<float>(), right.size(0), right.const_data_ptr<float>(),
+              right.size(1), wide.data_ptr<float>(), right.size(1)});
+    at::Tensor output = wide.narrow(-1, 0, bias.numel()) + bias;
+    return has_relu ? output.relu_() : output;
+  };
+}
+
+}  // namespace
+
+Layer prepare_linear(const at::Tensor& weight, const at::Tensor& bias, bool has_relu) {
+  if (weight.numel() <= kSmallLayer) return small_linear(weight, bias, has_relu);
+  if (!at::hasMKLDNN()) return {};
+  const at::Tensor packed =
+      call_onednn("mkldnn::_reorder_linear_weight", {weight.contiguous(), 256});
+  return [packed, bias, has_relu](const at::Tensor& input) {
+    at::Tensor output =
+        call_onednn("mkldnn::_linear_pointwise", {input, packed, bias, "none", no_scalars(), {}});
+    return has_relu ? output.relu_() : output;
+  };
+}
+
+Layer prepare_convolution(const Convolution& convolution, const Shape& input_shape) {
+  if (!at::hasMKLDNN()) return {};
+  Convolution c = convolution;
+  c.weight = call_onednn("mkldnn::_reorder_convolution_weight",
+                         {c.weight.contiguous(), as_list(c.padding), as_list(c.stride),
+                          as_list(c.dilation), c.n_groups, input_shape});
+  return [c](const at::Tensor& input) {
+    at::Tensor output = call_onednn("mkldnn::_convolution_pointwise",
+                                    {input.contiguous(at::MemoryFormat::ChannelsLast),
+                                     c.weight,
+                                     c.bias,
+                                     as_list(c.padding),
+                                     as_list(c.stride),
+                                     as_list(c.dilation),
+                                     c.n_groups,
+                                     "none",
+                                     no_scalars(),
+                                     {}});
+    return c.has_relu ? output.relu_() : output;
+  };
+}
+
+at::Tensor max_pool_channels_last(Pool pool, const at::Tensor& input) {
+  const at::Tensor images = input.contiguous(at::MemoryFormat::ChannelsLast);
+  pool.n_channels = images.size(1);
+  for (int axis = 0; axis < 2; ++axis) {
+    pool.input_size[axis] = images.size(2 + axis);
+    pool.output_size[axis] =
+        (pool.input_size[axis] + 2 * pool.padding[axis] - pool.window[axis]) / pool.stride[axis] +
+        1;
+  }
+  at::Tensor output =
+      at::empty({images.size(0), pool.n_channels, pool.output_size[0], pool.output_size[1]},
+                images.options(), at::MemoryFormat::ChannelsLast);
+  at::parallel_for(0, images.size(0), 1, [&](int64_t begin, int64_t end) {
+    max_pool(pool, {begin, end}, images.const_data_ptr<float>(), output.data_ptr<float>());
+  });
+  return output;
+}
+
+}  // namespace dropcast
