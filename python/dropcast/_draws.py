@@ -77,7 +77,11 @@ class MeanDraws(TorchFunctionMode):
             return args[0].sub_(0.5)
         chance = kwargs.get("p", args[-1] if args else None)
         if name == "bernoulli":
-            chance = 0.5 if len(args) == 1 and "bernoulli_" in func.__name__ and "p" not in kwargs else chance
+            chance = (
+                0.5
+                if len(args) == 1 and "bernoulli_" in func.__name__ and "p" not in kwargs
+                else chance
+            )
             chance = chance.clone() if isinstance(chance, Tensor) else torch.tensor(chance)
         return self._follow(name, args, func(*args, **kwargs), chance)
 

@@ -104,7 +104,9 @@ def _plain(output: Any) -> Any:
     if isinstance(output, Mapping):
         return {str(key): _plain(value) for key, value in output.items() if value is not None}
     if dataclasses.is_dataclass(output):
-        return _plain({field.name: getattr(output, field.name) for field in dataclasses.fields(output)})
+        return _plain(
+            {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
+        )
     if hasattr(output, "_asdict"):
         return _plain(output._asdict())
     return tuple(map(_plain, output)) if isinstance(output, tuple | list) else output

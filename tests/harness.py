@@ -1,0 +1,153 @@
+"""Runs the real program, through the real mpirun where there are several ranks."""
+
+import itertools
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import dropcast
+
+ROOT = Path(__file__).resolve().parents[1]
+PROGRAM = Path(os.environ.setdefault("DROPCAST_BIN", str(ROOT / "build/bin/dropcast")))
+LAUNCHER = PROGRAM.with_name("dropcast-mpirun")
+# On a machine with one GPU, the ranks of a test share it.
+SHARES_GPU = os.environ.get("DROPCAST_TEST_SHARED_GPU") == "1"
+
+
+def command(*arguments, ranks=1):
+    start = [PROGRAM] if ranks == 1 else [LAUNCHER, "-n", ranks]
+    if SHARES_GPU and ranks > 1 and arguments[0] == "run":
+        arguments = (*arguments, "--devices", ",".join("0" * ranks))
+    return [str(part) for part in (*start, *arguments)]
+
+
+def call(*arguments, ranks=1, **options):
+    return subprocess.run(
+        command(*arguments, ranks=ranks),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        stdin=subprocess.DEVNULL,
+        timeout=240,
+        check=False,
+        **options,
+    )
+
+
+def error_of(process, code=2):
+    """The one error line that a failed run must print."""
+    lines = [line for line in process.stderr.splitlines() if line.startswith("dropcast: error: ")]
+    assert (process.returncode, len(lines)) == (code, 1), process.stderr
+    return lines[0]
+
+
+class Lab:
+    """Files and runs in one folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self._numbers = itertools.count()
+
+    def path(self, suffix=""):
+        return self.folder / f"{next(self._numbers)}{suffix}"
+
+    def array(self, values):
+        if isinstance(values, Path):
+            return values
+        path = self.path(".npy")
+        np.save(path, values.numpy() if isinstance(values, torch.Tensor) else values)
+        return path
+
+    def text(self, text, suffix=".txt"):
+        path = self.path(suffix)
+        path.write_bytes(text.encode())
+        return path
+
+    def export(self, model, example, **options):
+        return dropcast.export(model, example, self.path(".pt2"), **options)
+
+    def torch_export(self, model, *example, dynamic=True):
+        """As a user without our package would."""
+        shapes = [{0: torch.export.Dim.DYNAMIC}] * len(example) if dynamic else None
+        return self.save(torch.export.export(model, example, dynamic_shapes=shapes))
+
+    def save(self, program):
+        path = self.path(".pt2")
+        (torch.jit if isinstance(program, torch.jit.ScriptModule) else torch.export).save(
+            program, path
+        )
+        return path
+
+    def arguments(self, model, data, *options, out=None):
+        named = data.items() if isinstance(data, dict) else [(None, data)]
+        inputs = [f"--input={name + '=' if name else ''}{self.array(x)}" for name, x in named]
+        options = [
+            self.array(x) if isinstance(x, np.ndarray | torch.Tensor) else x for x in options
+        ]
+        return ["run", "--model", model, *inputs, "--out", out or self.path(), *options]
+
+    def run(self, model, data, *options, ranks=1, out=None):
+        out = out or self.path()
+        process = call(*self.arguments(model, data, *options, out=out), ranks=ranks)
+        assert process.returncode == 0, process.stderr
+        results = dropcast.Results(out)
+        results.folder = out
+        return results
+
+    def samples(self, model, data, n, *options, ranks=1):
+        return self.run(
+            model, data, "--samples", n, "--save-samples", *options, ranks=ranks
+        ).samples
+
+    def refusal(self, model, data, *options, ranks=1, out=None):
+        return error_of(call(*self.arguments(model, data, *options, out=out), ranks=ranks))
+
+
+class Function(torch.nn.Module):
+    """A model made of `function(self, x)` and the parts that it uses."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def mlp(n_inputs=12, n_outputs=5, rate=0.3):
+    nn = torch.nn
+    return nn.Sequential(
+        *(nn.Linear(n_inputs, 48), nn.BatchNorm1d(48), nn.ReLU(), nn.Dropout(rate)),
+        *(nn.Linear(48, 40), nn.Tanh(), nn.Dropout(rate), nn.Linear(40, n_outputs)),
+    ).eval()
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Relative to the typical size of `expected`."""
+    expected = (
+        expected.detach().double().numpy() if isinstance(expected, torch.Tensor) else expected
+    )
+    assert np.shape(actual) == np.shape(expected)
+    np.testing.assert_allclose(actual, expected, tolerance, tolerance * np.abs(expected).mean())
+
+
+def assert_same_distribution(results, reference):
+    """The mean and variance agree with those of `reference`, [samples, rows, ...], within error."""
+    reference = reference.detach().double().numpy()
+    mean, variance = reference.mean(0), reference.var(0, ddof=1)
+    n_ours = results.summary["settings"]["samples"]
+    error = (
+        np.sqrt(results.variance / n_ours + variance / len(reference)) + 1e-5 * np.abs(mean) + 1e-12
+    )
+    z = (results.mean - mean) / error
+    assert np.abs(z).max() < 6
+    assert np.mean(z**2) < 4
+    totals = ((reference - mean) ** 2).reshape(len(reference), -1).sum(1)
+    slack = 5 * totals.std() * np.sqrt(1 / len(reference) + 1 / n_ours)
+    assert abs(results.variance.sum() - variance.sum()) < slack + 0.02 * variance.sum()
+    assert variance.sum() > 0
