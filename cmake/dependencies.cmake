@@ -18,10 +18,25 @@ find_package(fmt 9 REQUIRED)
 find_package(hwy 1.3 REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(PNG REQUIRED)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_package(HDF5 1.12 QUIET COMPONENTS C)
 
 add_library(dropcast_dependencies INTERFACE)
-target_include_directories(dropcast_dependencies SYSTEM INTERFACE "${XXHASH_INCLUDE_DIR}")
+
+# These have no CMake package that all distributions ship.
+foreach(header IN ITEMS xxhash zip turbojpeg utf8proc)
+  find_path(${header}_INCLUDE_DIR ${header}.h REQUIRED)
+  target_include_directories(dropcast_dependencies SYSTEM INTERFACE "${${header}_INCLUDE_DIR}")
+endforeach()
+foreach(library IN ITEMS zip turbojpeg utf8proc)
+  find_library(${library}_LIBRARY ${library} REQUIRED)
+  target_link_libraries(dropcast_dependencies INTERFACE "${${library}_LIBRARY}")
+endforeach()
+if(HDF5_FOUND)
+  target_compile_definitions(dropcast_dependencies INTERFACE DROPCAST_HAS_HDF5)
+  target_link_libraries(dropcast_dependencies INTERFACE HDF5::HDF5)
+else()
+  message(STATUS "HDF5 was not found: this build will refuse HDF5 files")
+endif()
 target_compile_definitions(dropcast_dependencies INTERFACE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 target_link_libraries(dropcast_dependencies INTERFACE
   torch MPI::MPI_C OpenMP::OpenMP_CXX Threads::Threads Boost::headers fmt::fmt hwy::hwy

@@ -49,7 +49,7 @@ def resnet():
 def efficientnet():
     config = hf.EfficientNetConfig(
         width_coefficient=0.25,
-        depth_coefficient=1,
+        depth_coefficient=1.0,
         hidden_dim=320,
         num_labels=4,
         initializer_range=0.2,

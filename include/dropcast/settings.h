@@ -2,9 +2,14 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
+
+namespace at {
+class Tensor;
+}  // namespace at
 
 namespace dropcast {
 
@@ -29,6 +34,7 @@ struct SiteSettings {
 struct NamedPath {
   std::string name;  ///< May be empty for a model with one input.
   std::filesystem::path path;
+  std::shared_ptr<const at::Tensor> tensor;  ///< If set, it stands in for the file.
 };
 
 /// One set of rows.
@@ -36,6 +42,27 @@ struct DataSettings {
   std::vector<NamedPath> inputs;
   std::filesystem::path labels;
   std::filesystem::path rows;
+  std::shared_ptr<const at::Tensor> label_tensor;  ///< If set, it stands in for the file.
+
+  bool has_labels() const { return label_tensor || !labels.empty(); }
+};
+
+/// How files become rows.
+struct ReadSettings {
+  std::optional<double> input_scale;  ///< The first input is divided by it.
+  std::string header = "auto";
+  std::string id_column;
+  std::vector<int64_t> resize;  ///< The shorter side, or height and width.
+  std::vector<int64_t> crop;
+  std::string interpolation = "bilinear";
+};
+
+/// What is done to the first input on the device: random transforms, then normalisation.
+struct AugmentSettings {
+  std::vector<std::string> transforms;
+  std::vector<double> means;
+  std::vector<double> deviations;
+  bool saves_inputs = false;
 };
 
 /// What the model's output means, and what to work out from it.
@@ -50,14 +77,17 @@ struct TaskSettings {
   std::filesystem::path class_names;
   int64_t most_uncertain = 0;
   std::string rank_by;
+  std::filesystem::path questions;
 };
 
-/// The options of `dropcast run`, which docs/options.md describes. A count of 0 means automatic.
+/// The options of `dropcast run`, which its --help describes. A count of 0 means automatic.
 struct Settings {
   std::filesystem::path model;
   DataSettings data;
   DataSettings calibration;
   DataSettings ood;
+  ReadSettings reading;
+  AugmentSettings augment;
   std::string output;
 
   std::filesystem::path out;
@@ -70,14 +100,18 @@ struct Settings {
   int64_t samples = 30;
   uint64_t seed = 0;
   SiteSettings sites;
+  std::string sampler = "independent";
+  int64_t block_size = 32;
+  std::optional<double> tolerance;
+  std::string precision = "fp32";
 
   std::string device = "auto";
   std::vector<int> devices;
-  std::string split = "samples";
+  std::string split = "auto";
   std::string transport = "auto";
   int64_t batch_size = 0;
   int threads = 0;
-  int workers = 1;
+  std::optional<int> workers;
   double timeout_s = 60;
   bool quiet = false;
 };

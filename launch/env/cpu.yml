@@ -15,13 +15,15 @@ dependencies:
   - xxhash=0.8
   - libpng=1.6
   - libjpeg-turbo=3
-  - hdf5=*=nompi*
+  - hdf5=2.2=nompi*
   - zlib=1.3
+  - libzip=1.11
+  - libutf8proc=2
   - gtest=1.18
   - scikit-learn=1.9
-  - pandas
-  - h5py
-  - pillow
+  - pandas=3
+  - h5py=3
+  - pillow=12
   - transformers=5.9
   - pytest=9.1
   - pytest-xdist=3.8

@@ -5,13 +5,14 @@ import copy
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from dropcast._draws import MeanDraws
@@ -46,7 +47,8 @@ def export(
         for tensor in _tensors(call):
             axes = [axis for axis in (0, *dynamic_axes) if axis < tensor.dim()]
             shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
-        program = torch.export.export(twin, *call, dynamic_shapes=shapes)
+        with _DistinctDropout():
+            program = torch.export.export(twin, *call, dynamic_shapes=shapes)
         if not _agree(_observe(program.module(), call)[0], expected):
             trained = [name or "the model" for name, m in twin.named_modules() if m.training]
             raise ExportError(
@@ -60,6 +62,22 @@ def export(
         torch.export.save(program, draft, extra_files={"dropcast.json": '{"training_rates": true}'})
         draft.replace(path)
     return path
+
+
+class _DistinctDropout(TorchFunctionMode):
+    """Dropout that is off returns its very input, whose later uses export would then misrecord."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if "dropout" in name and args and not name.endswith("_") and not kwargs.get("inplace"):
+            args = (args[0].clone(), *args[1:])
+        return func(*args, **kwargs)
 
 
 def _two_rows(inputs: Any) -> Call:

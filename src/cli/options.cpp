@@ -5,6 +5,7 @@
 #include <charconv>
 #include <sstream>
 
+#include "support/collect.h"
 #include "support/errors.h"
 #include "support/file.h"
 
@@ -50,7 +51,8 @@ Number parse_number(const std::string& text, std::string_view option) {
 /// "NAME=PATH" or "PATH". A path that has an "=" in it is taken whole if the file is there.
 NamedPath parse_input(const std::string& text, const fs::path& base = {}) {
   const size_t sign = text.find('=');
-  if (sign == std::string::npos || sign > text.find('/') || fs::exists(base / text))
+  if (sign == std::string::npos || sign > text.find('/') ||
+      fs::exists(base / text.substr(0, text.rfind(':'))))
     return {"", base / text};
   return {text.substr(0, sign), base / text.substr(sign + 1)};
 }
@@ -92,6 +94,30 @@ auto* value(T& target, const char* name) {
   return po::value(&target)->value_name(name)->default_value(target, fmt::to_string(target));
 }
 
+template <typename Number>
+std::vector<Number> parse_list(const std::string& text, std::string_view option) {
+  Texts items;
+  boost::split(items, text, boost::is_any_of(","));
+  return collect(items, [&](const std::string& item) {
+    return parse_number<Number>(boost::trim_copy(item), option);
+  });
+}
+
+template <typename Number>
+auto* list_value(std::vector<Number>& target, const char* name, const char* option) {
+  return po::value<std::string>()->value_name(name)->notifier(
+      [&target, option](const std::string& text) { target = parse_list<Number>(text, option); });
+}
+
+void parse_normalisation(AugmentSettings& settings, std::string text) {
+  if (text == "imagenet") text = "0.485,0.456,0.406:0.229,0.224,0.225";
+  const size_t colon = text.find(':');
+  if (colon == std::string::npos)
+    refuse("--normalize takes MEANS:DEVIATIONS, as in 0.5:0.25, or imagenet");
+  settings.means = parse_list<double>(text.substr(0, colon), "--normalize");
+  settings.deviations = parse_list<double>(text.substr(colon + 1), "--normalize");
+}
+
 /// A count for which leaving it out means automatic.
 template <typename T>
 auto* count_value(T& target, const char* option) {
@@ -106,9 +132,24 @@ po::options_description model_options(Settings& s) {
   po::options_description options("Model and input", kHelpWidth);
   options.add_options()
       ("model", path_value(s.model), "A torch.export or TorchScript file")
-      ("input", inputs_value(s.data.inputs), "Rows along axis 0. Repeat it, with names, for a model with several inputs")
+      ("input", inputs_value(s.data.inputs), "An array, a table or a folder of images. PATH:KEY picks an array or columns. Repeat it, with names, for a model with several inputs")
       ("output", po::value(&s.output)->value_name("NAME"), "Which of the model's outputs to use")
       ("samples", value(s.samples, "M"), "Stochastic passes for each row");
+  return options;
+}
+
+po::options_description data_options(Settings& s) {
+  po::options_description options("Reading and augmentation", kHelpWidth);
+  options.add_options()
+      ("input-scale", optional_value(s.reading.input_scale, "S"), "Divide the first input by this, such as 255 for uint8 pixels")
+      ("header", value(s.reading.header, "WHETHER"), "Whether a table's first line names its columns: auto, yes or no")
+      ("id-column", po::value(&s.reading.id_column)->value_name("NAME"), "A table's column that names its rows")
+      ("resize", list_value(s.reading.resize, "SIZE|H,W", "--resize"), "Resize image files, the shorter side to SIZE")
+      ("crop", list_value(s.reading.crop, "SIZE|H,W", "--crop"), "Then crop their centre")
+      ("interpolation", value(s.reading.interpolation, "KIND"), "bilinear or bicubic")
+      ("augment", po::value(&s.augment.transforms)->value_name("SPEC"), "hflip, vflip, rotate:20, crop:4, cutout:1,6, noise:0.1 or color-jitter:0.1,0.3,0.3,0.05. Repeats")
+      ("normalize", po::value<std::string>()->value_name("MEANS:DEVIATIONS")->notifier([&s](const std::string& text) { parse_normalisation(s.augment, text); }), "For each channel, after augmenting; or imagenet")
+      ("save-augmented", po::bool_switch(&s.augment.saves_inputs), "Also write every augmented input");
   return options;
 }
 
@@ -158,21 +199,16 @@ po::options_description task_options(Settings& s) {
       ("ood-input", inputs_value(s.ood.inputs), "An out-of-distribution set, for AUROC, AUPR and FPR95")
       ("class-names", path_value(s.task.class_names), "One name on each line")
       ("most-uncertain", count_value(s.task.most_uncertain, "--most-uncertain"), "List this many rows in most_uncertain.csv")
+      ("questions", path_value(s.task.questions), "For qa: the questions.json of python -m dropcast.qa")
       ("rank-by", po::value(&s.task.rank_by)->value_name("SCORE"), "The score to list them by, such as mutual_information");
   return options;
 }
 
 po::options_description device_options(Settings& s) {
-  const auto set_devices = [&s](const std::string& text) {
-    Texts items;
-    for (const std::string& item : boost::split(items, text, boost::is_any_of(","))) {
-      s.devices.push_back(parse_number<int>(boost::trim_copy(item), "--devices"));
-    }
-  };
   po::options_description options("Devices", kHelpWidth);
   options.add_options()
       ("device", value(s.device, "KIND"), "auto, cpu or cuda")
-      ("devices", po::value<std::string>()->value_name("1,2")->notifier(set_devices), "Which of the visible GPUs, in bus order, this node's ranks take")
+      ("devices", list_value(s.devices, "1,2", "--devices"), "Which of the visible GPUs, in bus order, this node's ranks take")
       ("threads", count_value(s.threads, "--threads"), "Compute threads for each rank (its share of the cores)");
   return options;
 }
@@ -180,10 +216,14 @@ po::options_description device_options(Settings& s) {
 po::options_description rank_options(Settings& s) {
   po::options_description options("Ranks and speed", kHelpWidth);
   options.add_options()
+      ("sampler", value(s.sampler, "KIND"), "independent, or stratified for a smaller error from as many samples")
+      ("tolerance", optional_value(s.tolerance, "E"), "A row stops once its standard error is under this; --samples is the cap")
+      ("block-size", value(s.block_size, "N"), "The samples in a stratified block, and between two looks at the error")
+      ("precision", value(s.precision, "TYPE"), "Of matrix products: fp32, tf32, bf16 or fp16")
       ("split", value(s.split, "WHAT"), "What the ranks divide: samples or rows")
       ("transport", value(s.transport, "NAME"), "auto, nccl or mpi")
       ("batch-size", count_value(s.batch_size, "--batch-size"), "Rows in a step (automatic)")
-      ("workers", value(s.workers, "N"), "Threads that read ahead")
+      ("workers", po::value<int>()->value_name("N")->notifier([&s](int n) { s.workers = n; }), "Threads that read ahead (as many as --threads)")
       ("timeout", value(s.timeout_s, "SECONDS"), "A rank that is frozen for this long ends the job");
   return options;
 }
@@ -195,7 +235,10 @@ std::string describe(Command& command, po::options_description& options,
   Settings& settings = command.settings;
   options.add_options()("help,h", "Show this help");
   if (command.name == "run") {
-    options.add(model_options(settings)).add(result_options(settings)).add(task_options(settings));
+    options.add(model_options(settings))
+        .add(result_options(settings))
+        .add(task_options(settings))
+        .add(data_options(settings));
     options.add(site_options(settings.sites))
         .add(device_options(settings))
         .add(rank_options(settings));
@@ -204,7 +247,9 @@ std::string describe(Command& command, po::options_description& options,
   if (command.name == "inspect") {
     options.add_options()("graph", po::bool_switch(&command.shows_graph),
                           "Also print the planned program");
-    options.add(model_options(settings)).add(site_options(settings.sites));
+    options.add(model_options(settings))
+        .add(data_options(settings))
+        .add(site_options(settings.sites));
     positional.add("model", 1);
     return "inspect MODEL [OPTIONS]";
   }

@@ -16,6 +16,7 @@ struct Gpu {
   std::string uuid;
   std::string name;
   int64_t total_bytes = 0;
+  int generation = 0;  ///< The major number of its compute capability.
 };
 
 /// The visible GPUs. It creates no context on any of them.

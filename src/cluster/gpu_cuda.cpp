@@ -26,7 +26,7 @@ std::vector<Gpu> list_gpus() {
     gpus.push_back(
         {index, fmt::format("{:04x}:{:02x}:{:02x}", gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID),
          fmt::format("{:02x}", fmt::join(uuid, uuid + sizeof gpu.uuid.bytes, "")), gpu.name,
-         static_cast<int64_t>(gpu.totalGlobalMem)});
+         static_cast<int64_t>(gpu.totalGlobalMem), gpu.major});
   }
   return gpus;
 }

@@ -10,17 +10,24 @@ struct Grid {
   int n_row_groups = 1;
   int group_size = 1;
 
-  /// As few row groups as leave every rank a sample, or one for each rank if `splits_rows`.
-  static Grid of(int n_ranks, int64_t n_samples, bool splits_rows) {
-    int size = splits_rows ? 1 : static_cast<int>(std::min<int64_t>(n_ranks, n_samples));
+  int64_t sample_unit = 1;  ///< Shares are made of blocks of this many samples.
+
+  /// As few row groups as leave every rank a unit of samples, or one for each rank if
+  /// `splits_rows`.
+  static Grid of(int n_ranks, int64_t n_samples, bool splits_rows, int64_t sample_unit = 1) {
+    int size = splits_rows
+                   ? 1
+                   : static_cast<int>(std::min<int64_t>(n_ranks, ceil_div(n_samples, sample_unit)));
     while (n_ranks % size != 0) --size;
-    return {n_ranks / size, size};
+    return {n_ranks / size, size, sample_unit};
   }
 
   int row_group(int rank) const { return rank / group_size; }
   int leader(int row_group) const { return row_group * group_size; }
   Range samples(int rank, int64_t n_samples) const {
-    return Range{0, n_samples}.share(rank % group_size, group_size);
+    const Range units =
+        Range{0, ceil_div(n_samples, sample_unit)}.share(rank % group_size, group_size);
+    return {units.begin * sample_unit, std::min(units.end * sample_unit, n_samples)};
   }
 
   /// The row groups take turns with the batches, so that each step extends a finished prefix.

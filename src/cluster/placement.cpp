@@ -12,7 +12,7 @@
 
 namespace dropcast {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, index, bus_id, uuid, name, total_bytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Gpu, index, bus_id, uuid, name, total_bytes, generation)
 
 namespace {
 

@@ -40,7 +40,7 @@ bool ArrayStore::has(const std::string& name) const {
 const Source& ArrayStore::operator[](const std::string& name) const {
   const std::scoped_lock lock(mutex_);
   std::unique_ptr<Source>& source = sources_[name];
-  if (!source) source = open_npy(File::read(path_of(name), "result"));
+  if (!source) source = open_source(path_of(name), {"result"});
   return *source;
 }
 

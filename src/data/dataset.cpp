@@ -8,7 +8,7 @@ namespace dropcast {
 Dataset::Dataset(const Settings& settings, const ModelFile& model) {
   const auto add = [&](const std::string& prefix, const DataSettings& files) {
     if (files.inputs.empty()) return;
-    const Inputs& set = sets_.emplace_back(files, model);
+    const Inputs& set = sets_.emplace_back(files, settings, model);
     const int64_t begin = spans_.empty() ? 0 : n_rows();
     spans_.push_back({prefix, {begin, begin + set.n_rows()}, set.labels() != nullptr});
     const auto same_layout = [](const at::Tensor& a, const at::Tensor& b) {
@@ -47,6 +47,15 @@ Batch Dataset::read(Range positions) const {
     const Range part = positions.overlap(spans_[i].positions);
     if (part.empty()) continue;
     Batch batch = sets_[i].read(part.from(spans_[i].positions.begin));
+    if (const int64_t bad =
+            range_needer_.empty() ? -1 : first_flagged_row((batch.inputs[0] - 0.5).abs() > 0.501);
+        bad >= 0) {
+      refuse(
+          "{} clamps to values from 0 to 1, and row {} has others. Give the images as they were "
+          "before normalising, "
+          "with --normalize; for noise, give noise:SIGMA,0",
+          range_needer_, batch.row_ids[bad].item<int64_t>());
+    }
     if (blank_label_.defined()) batch.labels = read_labels(sets_[i], batch.row_ids);
     pieces.push_back(batch.tensors());
   }

@@ -30,6 +30,8 @@ class Dataset {
   /// Reads every label once, so that a bad one is refused before any sampling. From then on,
   /// batches have labels if any set has: zeros for the rows of a set without.
   void check_labels(LabelCheck check);
+  /// From then on, a row whose first input is not from 0 to 1 is refused, naming `needer`.
+  void require_unit_range(std::string needer) { range_needer_ = std::move(needer); }
   /// Thread-safe.
   Batch read(Range positions) const;
   std::string digest() const;
@@ -40,6 +42,7 @@ class Dataset {
   std::vector<Inputs> sets_;
   std::vector<SetSpan> spans_;
   LabelCheck check_;
+  std::string range_needer_;
   at::Tensor blank_label_;
 };
 

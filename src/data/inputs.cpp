@@ -1,6 +1,7 @@
 #include "data/inputs.h"
 
 #include <algorithm>
+#include <boost/algorithm/string.hpp>
 
 #include "data/row_list.h"
 #include "support/errors.h"
@@ -40,14 +41,15 @@ bool fits(at::IntArrayRef row_shape, const std::vector<AxisSpec>& axes) {
   });
 }
 
-void check_shape(const Source& source, const std::string& path, const InputSpec& spec) {
-  if (!spec.row_axes || fits(source.row_shape(), *spec.row_axes)) return;
-  Shape channels_first = source.row_shape().vec();
+void check_shape(const Shape& shape, const std::string& path, const InputSpec& spec) {
+  const Shape row_shape(shape.begin() + 1, shape.end());
+  if (!spec.row_axes || fits(row_shape, *spec.row_axes)) return;
+  Shape channels_first = row_shape;
   if (!channels_first.empty()) std::ranges::rotate(channels_first, channels_first.end() - 1);
   std::string hint;
   if (fits(channels_first, *spec.row_axes)) {
     hint = ". The file has its channels last: move them to axis 1";
-  } else if (fits(source.shape(), *spec.row_axes)) {
+  } else if (fits(shape, *spec.row_axes)) {
     hint = ". The file looks like one row, or lacks an axis of size 1";
   }
   for (size_t i = 0; i < spec.row_axes->size(); ++i) {
@@ -57,7 +59,7 @@ void check_shape(const Source& source, const std::string& path, const InputSpec&
                         axis.most == AxisSpec().most ? "" : fmt::format(" to {}", axis.most));
   }
   refuse("{} has rows of shape {}, but the model's input {} takes {}{}", path,
-         shape_text(source.row_shape()), spec.name, shape_text(spec.row_shape()), hint);
+         shape_text(row_shape), spec.name, shape_text(spec.row_shape()), hint);
 }
 
 at::ScalarType choose_dtype(const Source& source, const std::string& path, const InputSpec& spec,
@@ -67,11 +69,42 @@ at::ScalarType choose_dtype(const Source& source, const std::string& path, const
   const at::ScalarType wanted = spec.dtype.value_or(at::isFloatingType(held) ? float_type : whole);
   if (held == at::kByte && at::isFloatingType(wanted)) {
     refuse(
-        "{} holds uint8 values and the model takes {}. Whether 255 means 255 or 1 is not "
-        "guessed: save the array as floats, scaled as in training",
+        "{} holds uint8 values and the model takes {}. Give --input-scale 255 if it was trained on "
+        "values from 0 to 1, or --input-scale 1 if on the values as they are",
         path, dtype_text(wanted));
   }
   return wanted;
+}
+
+std::unique_ptr<Source> open_input(const NamedPath& input, const InputSpec& spec,
+                                   const DataSettings& files, const ReadSettings& settings) {
+  if (input.tensor) return wrap_tensor(*input.tensor);
+  ReadRequest request{"input", settings, spec.name};
+  const Location labels = Location::of(files.labels);
+  std::error_code missing;
+  if (std::filesystem::equivalent(labels.path, Location::of(input.path).path, missing))
+    request.taken_columns = labels.key;
+  if (spec.row_shape().size() == 3 && spec.row_shape()[0] == 1) request.n_channels = 1;
+  return open_source(input.path, request);
+}
+
+/// Masks go with images by their order, so each must bear its image's name.
+void check_pairs(const Source& images, const Source& masks) {
+  if (!images.is_images()) return;
+  const auto image_names = images.row_names({0, images.n_rows()});
+  const auto mask_names = masks.row_names({0, masks.n_rows()});
+  for (size_t i = 0; i < mask_names.size(); ++i) {
+    const std::string image = std::filesystem::path(image_names[i]).stem();
+    const std::string mask = std::filesystem::path(mask_names[i]).stem();
+    const auto digits = [](std::string text) {
+      return std::erase_if(text, [](char c) { return c < '0' || c > '9'; }), text;
+    };
+    const bool is_numbered_alike = !digits(mask).empty() && digits(image).starts_with(digits(mask));
+    if (mask.find(image) == std::string::npos && !is_numbered_alike) {
+      refuse("in sorted order, the image {} meets the mask {}. Name them alike", image_names[i],
+             mask_names[i]);
+    }
+  }
 }
 
 /// Refuses values that are not numbers, or that the model's dtype can't hold.
@@ -112,24 +145,50 @@ Batch Batch::map(const std::function<at::Tensor(const at::Tensor&)>& change) con
   }));
 }
 
-Inputs::Inputs(const DataSettings& files, const ModelFile& model) {
+Inputs::Inputs(const DataSettings& files, const Settings& settings, const ModelFile& model) {
   const std::vector<const NamedPath*> matched = match_files(files.inputs, model.inputs());
   for (int64_t place = 0; place < std::ssize(matched); ++place) {
     if (matched[place] == nullptr) continue;
+    const InputSpec& spec = model.inputs()[place];
     const std::string path = matched[place]->path.string();
-    std::unique_ptr<Source> source = open_source(path, "input");
-    check_shape(*source, path, model.inputs()[place]);
+    std::unique_ptr<Source> source = open_input(*matched[place], spec, files, settings.reading);
+    Shape row_shape = source->row_shape().vec();
+    if (source->is_flat() && spec.row_axes &&
+        std::ranges::all_of(*spec.row_axes, &AxisSpec::is_fixed) &&
+        c10::multiply_integers(spec.row_shape()) == row_shape[0]) {
+      row_shape = spec.row_shape();
+    }
+    check_shape(with_rows(source->n_rows(), row_shape), path, spec);
     if (!columns_.empty() && source->n_rows() != n_file_rows()) {
       refuse("{} has {} rows and {} has {}", columns_[0].path.string(), n_file_rows(), path,
              source->n_rows());
     }
-    const auto dtype = choose_dtype(*source, path, model.inputs()[place], model.float_type());
-    columns_.push_back({place, path, std::move(source), dtype});
+    // Image files scale themselves, as torchvision's ToTensor does.
+    const bool is_scaled = settings.reading.input_scale && columns_.empty() && !source->is_images();
+    const auto dtype = is_scaled ? spec.dtype.value_or(model.float_type())
+                                 : choose_dtype(*source, path, spec, model.float_type());
+    if (is_scaled && !at::isFloatingType(dtype))
+      refuse("--input-scale is given, but the model takes {}", dtype_text(dtype));
+    columns_.push_back({place, path, std::move(source), dtype, row_shape,
+                        is_scaled ? settings.reading.input_scale.value_or(1) : 1});
+  }
+  if ((!settings.reading.resize.empty() || !settings.reading.crop.empty()) &&
+      std::ranges::none_of(columns_,
+                           [](const Column& column) { return column.source->is_images(); })) {
+    refuse("--resize and --crop are for image files, and the input is an array");
   }
   if (n_file_rows() > std::numeric_limits<uint32_t>::max()) {
     refuse("the input has {} rows; the limit is 4,294,967,295", n_file_rows());
   }
-  if (!files.labels.empty()) labels_ = open_source(files.labels, "labels");
+  if (files.label_tensor) {
+    labels_ = wrap_tensor(*files.label_tensor);
+  } else if (!files.labels.empty()) {
+    labels_ = open_source(files.labels, {"labels", settings.reading, "labels", "",
+                                         read_class_names(settings.task.class_names), 1,
+                                         settings.task.name == "segmentation"});
+  }
+  if (labels_ && labels_->is_images() && labels_->n_rows() == n_file_rows())
+    check_pairs(*columns_[0].source, *labels_);
   if (labels_ && labels_->n_rows() != n_file_rows()) {
     refuse("the labels {} have {} rows, but the input has {}", files.labels.string(),
            labels_->n_rows(), n_file_rows());
@@ -147,10 +206,28 @@ at::Tensor Inputs::row_ids(Range positions) const {
 Batch Inputs::read(Range positions) const {
   Batch batch{{}, row_ids(positions), {}};
   for (const Column& column : columns_) {
-    batch.inputs.push_back(
-        convert(column.source->gather(batch.row_ids), column.dtype, batch.row_ids, column.path));
+    at::Tensor values = column.source->gather(batch.row_ids).view(with_rows(-1, column.row_shape));
+    if (column.divisor != 1)
+      values = values.to(at::promote_types(column.dtype, at::kFloat)) / column.divisor;
+    batch.inputs.push_back(convert(values, column.dtype, batch.row_ids, column.path));
   }
   return batch;
+}
+
+std::vector<std::string> Inputs::row_names(const at::Tensor& ids) const {
+  std::vector<std::string> names;
+  for (const Range run : runs_of(ids))
+    std::ranges::move(columns_[0].source->row_names(run), std::back_inserter(names));
+  return names;
+}
+
+std::vector<std::string> read_class_names(const std::filesystem::path& path) {
+  std::vector<std::string> lines;
+  if (!path.empty())
+    boost::split(lines, File::read(path, "class names").text(), boost::is_any_of("\r\n"));
+  for (std::string& line : lines) boost::trim(line);
+  std::erase(lines, "");
+  return lines;
 }
 
 Shape Inputs::places() const { return collect(columns_, &Column::place); }

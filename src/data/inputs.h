@@ -30,7 +30,7 @@ using LabelCheck = std::function<at::Tensor(const at::Tensor&, const at::Tensor&
 class Inputs {
  public:
   /// Refuses files that don't fit the model.
-  Inputs(const DataSettings& files, const ModelFile& model);
+  Inputs(const DataSettings& files, const Settings& settings, const ModelFile& model);
 
   int64_t n_rows() const { return rows_.defined() ? rows_.numel() : n_file_rows(); }
   int64_t n_file_rows() const { return columns_.front().source->n_rows(); }
@@ -39,6 +39,9 @@ class Inputs {
   Batch read(Range positions) const;
   /// Null if there are none.
   const Source* labels() const { return labels_.get(); }
+  /// What the user calls the rows with these ids. Empty if they have no names.
+  std::vector<std::string> row_names(const at::Tensor& ids) const;
+  std::vector<std::string> class_names() const { return columns_.front().source->class_names(); }
   /// For each of `Batch::inputs`, its place among the model's inputs.
   Shape places() const;
   /// A hash of all the files and of the choice of rows.
@@ -50,6 +53,8 @@ class Inputs {
     std::filesystem::path path;
     std::unique_ptr<Source> source;
     at::ScalarType dtype;
+    Shape row_shape;
+    double divisor;
   };
 
   std::vector<Column> columns_;
@@ -57,5 +62,8 @@ class Inputs {
   at::Tensor rows_;
   std::string rows_digest_;
 };
+
+/// One name on each line. Empty for an empty path.
+std::vector<std::string> read_class_names(const std::filesystem::path& path);
 
 }  // namespace dropcast

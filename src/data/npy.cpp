@@ -1,9 +1,7 @@
 #include "data/npy.h"
 
-#include <c10/util/safe_numerics.h>
-
 #include <algorithm>
-#include <bit>
+#include <cstring>
 #include <map>
 #include <regex>
 
@@ -11,8 +9,6 @@
 
 namespace dropcast {
 namespace {
-
-static_assert(std::endian::native == std::endian::little);
 
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr int64_t kMostHeaderBytes = 4096;
@@ -25,97 +21,56 @@ const std::map<std::string, at::ScalarType>& dtypes() {
   return table;
 }
 
-class NpyFile final : public Source {
- public:
-  explicit NpyFile(File file) : file_(std::move(file)) {
-    const std::string header = read_header();
-    const std::string type = field(header, R"('descr':\s*('[^']*'|\[))");
-    const auto found = type.size() == 5 ? dtypes().find(type.substr(2, 2)) : dtypes().end();
-    if (found == dtypes().end()) {
-      refuse("{} holds {}, not plain numbers. Convert it with astype before saving", name(),
-             type == "[" ? "records" : "the dtype " + type);
-    }
-    dtype_ = found->second;
-    is_big_endian_ = type[1] == '>';
-    is_fortran_ = field(header, R"('fortran_order':\s*(True|False))") == "True";
-    read_shape(field(header, R"('shape':\s*\(([\d\s,L]*)\))"));
+std::string header_field(const Bytes& bytes, const std::string& header, const std::regex& pattern) {
+  std::smatch match;
+  if (!std::regex_search(header, match, pattern)) {
+    refuse("{} is cut short or damaged: its header can't be read", bytes.name);
   }
-
-  const Shape& shape() const override { return shape_; }
-  at::ScalarType dtype() const override { return dtype_; }
-  std::string digest() const override { return file_.digest(); }
-
-  at::Tensor read(Range rows) const override {
-    const auto item_bytes = static_cast<int64_t>(c10::elementSize(dtype_));
-    const int64_t n_per_row = c10::multiply_integers(row_shape());
-    at::Tensor bytes = at::empty({rows.size() * n_per_row, item_bytes}, at::kByte);
-    // In Fortran order, each element of a row has a run of all rows to itself.
-    const int64_t n_runs = is_fortran_ ? n_per_row : 1;
-    const int64_t row_bytes = n_per_row / n_runs * item_bytes;
-    for (int64_t run = 0; run < n_runs; ++run) {
-      file_.read_at(data_offset_ + (run * n_rows() + rows.begin) * row_bytes,
-                    bytes.data_ptr<uint8_t>() + run * rows.size() * row_bytes,
-                    rows.size() * row_bytes);
-    }
-    if (is_big_endian_) bytes = bytes.flip(1);
-    const at::Tensor items = dtype_ == at::kBool ? bytes != 0 : bytes.view(dtype_);
-    Shape shape = with_rows(rows.size(), row_shape());
-    if (!is_fortran_) return items.view(shape);
-    std::ranges::reverse(shape);
-    Shape axes;
-    for (int64_t axis = std::ssize(shape); axis-- > 0;) axes.push_back(axis);
-    return items.view(shape).permute(axes).contiguous();
-  }
-
- private:
-  std::string name() const { return file_.path().string(); }
-
-  std::string read_header() {
-    uint8_t version = 0;
-    file_.read_at(std::ssize(kMagic), &version, 1);
-    const int64_t length_bytes = version == 1 ? 2 : 4;
-    int64_t length = 0;
-    file_.read_at(8, &length, length_bytes);
-    data_offset_ = 8 + length_bytes + length;
-    return file_.text_at(8 + length_bytes, std::min(length, kMostHeaderBytes));
-  }
-
-  std::string field(const std::string& header, const char* pattern) const {
-    std::smatch match;
-    if (!std::regex_search(header, match, std::regex(pattern))) {
-      refuse("{} is cut short or damaged: its header can't be read", name());
-    }
-    return match.str(1);
-  }
-
-  void read_shape(const std::string& text) {
-    const std::regex digits(R"(\d+)");
-    uint64_t n_bytes = c10::elementSize(dtype_);
-    bool overflows = false;
-    for (std::sregex_iterator size(text.begin(), text.end(), digits), end; size != end; ++size) {
-      shape_.push_back(std::strtoll(size->str().c_str(), nullptr, 10));
-      overflows |= c10::mul_overflows(n_bytes, static_cast<uint64_t>(shape_.back()), &n_bytes);
-    }
-    const int64_t n_held = std::max<int64_t>(file_.size() - data_offset_, 0);
-    if (overflows || std::cmp_less(n_held, n_bytes)) {
-      refuse("{} is cut short: it holds {} bytes of data, too few for its shape {}", name(), n_held,
-             shape_text(shape_));
-    }
-  }
-
-  File file_;
-  Shape shape_;
-  at::ScalarType dtype_ = at::kFloat;
-  int64_t data_offset_ = 0;
-  bool is_big_endian_ = false;
-  bool is_fortran_ = false;
-};
+  return match.str(1);
+}
 
 }  // namespace
 
-bool is_npy(const File& file) { return file.text_at(0, std::ssize(kMagic)) == kMagic; }
+bool is_npy(const Bytes& bytes) { return bytes.text_at(0, std::ssize(kMagic)) == kMagic; }
 
-std::unique_ptr<Source> open_npy(File file) { return std::make_unique<NpyFile>(std::move(file)); }
+ArrayLayout read_npy_header(const Bytes& bytes) {
+  static const std::regex descr(R"('descr': ?('[^']{0,16}'|\[))");
+  static const std::regex order(R"('fortran_order': ?(True|False))");
+  static const std::regex sizes(R"('shape': ?\(([\d ,L]{0,400})\))");
+  static const std::regex digits(R"(\d+)");
+  std::string start = bytes.text_at(0, 12);
+  start.resize(12);
+  const int64_t length_bytes = start[6] == 1 ? 2 : 4;
+  int64_t length = 0;
+  std::memcpy(&length, &start[8], length_bytes);
+  const std::string header = bytes.text_at(8 + length_bytes, std::min(length, kMostHeaderBytes));
+  const std::string type = header_field(bytes, header, descr);
+  const auto found = type.size() == 5 ? dtypes().find(type.substr(2, 2)) : dtypes().end();
+  if (found == dtypes().end()) {
+    refuse("{} holds {}, not plain numbers. Convert it with astype before saving", bytes.name,
+           type == "[" ? "records" : "the dtype " + type);
+  }
+  ArrayLayout layout{8 + length_bytes + length,
+                     {},
+                     found->second,
+                     {},
+                     header_field(bytes, header, order) == "True",
+                     type[1] == '>'};
+  const std::string shape = header_field(bytes, header, sizes);
+  for (std::sregex_iterator size(shape.begin(), shape.end(), digits), end; size != end; ++size) {
+    layout.shape.push_back(std::strtoll(size->str().c_str(), nullptr, 10));
+  }
+  return layout;
+}
+
+std::unique_ptr<Source> open_npy(const FilePtr& file, const Location& location,
+                                 const ReadRequest& /*request*/) {
+  const Bytes bytes = Bytes::of(file);
+  if (!is_npy(bytes)) return nullptr;
+  if (!location.key.empty())
+    refuse("{} holds one array, so it takes no :{}", bytes.name, location.key);
+  return open_raw_array(file, "", bytes, read_npy_header(bytes));
+}
 
 std::string npy_header(at::IntArrayRef shape, at::ScalarType dtype) {
   const auto entry =

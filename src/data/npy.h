@@ -1,14 +1,13 @@
 #pragma once
 
-#include "data/source.h"
-#include "support/file.h"
+#include "data/raw_array.h"
 
 namespace dropcast {
 
-bool is_npy(const File& file);
+bool is_npy(const Bytes& bytes);
 
 /// Takes boolean, integer and floating arrays of either byte order, in C or Fortran order.
-std::unique_ptr<Source> open_npy(File file);
+ArrayLayout read_npy_header(const Bytes& bytes);
 
 /// What comes before the numbers in a .npy file of a C-ordered array.
 std::string npy_header(at::IntArrayRef shape, at::ScalarType dtype);

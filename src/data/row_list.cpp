@@ -24,12 +24,17 @@ at::Tensor read_text(const File& file) {
   size_t n_lines = 0;
   bool has_columns = false;
   bool is_first = true;
+  bool takes_first_column = false;
   for (const std::string& line : words(text, "\r\n")) {
-    const std::vector<std::string> cells = words(line, " \t,;[]\"");
+    std::vector<std::string> cells = words(line, " \t,;[]\"");
     if (cells.empty() || cells[0].starts_with('#')) continue;
-    if (std::exchange(is_first, false) && std::isalpha(static_cast<unsigned char>(cells[0][0]))) {
+    if (std::exchange(is_first, false) &&
+        std::isalpha(static_cast<unsigned char>(cells[0][0])) != 0) {
+      // In the tables that dropcast writes, the first column has the rows.
+      takes_first_column = cells.size() > 1 && cells[0] == "row";
       continue;
     }
+    if (takes_first_column) cells.resize(1);
     ++n_lines;
     has_columns |= cells.size() > 1;
     for (const std::string& cell : cells) {
@@ -47,7 +52,7 @@ at::Tensor read_text(const File& file) {
 }
 
 at::Tensor read_array(const std::filesystem::path& path, int64_t n_rows) {
-  const auto source = open_source(path, "rows");
+  const auto source = open_source(path, {"rows"});
   const at::Tensor values = source->read({0, source->n_rows()}).squeeze();
   if (values.dim() > 1 || (source->dtype() == at::kBool && values.numel() != n_rows)) {
     refuse("{} has the shape {}. Give one list of row indices, or {} flags", path.string(),
@@ -61,8 +66,8 @@ at::Tensor read_array(const std::filesystem::path& path, int64_t n_rows) {
 }  // namespace
 
 at::Tensor read_row_list(const std::filesystem::path& path, int64_t n_rows) {
-  const File file = File::read(path, "rows");
-  const at::Tensor rows = is_npy(file) ? read_array(path, n_rows) : read_text(file);
+  const auto file = std::make_shared<const File>(File::read(path, "rows"));
+  const at::Tensor rows = is_npy(Bytes::of(file)) ? read_array(path, n_rows) : read_text(*file);
   if (rows.numel() == 0) refuse("{} lists no rows", path.string());
   const int64_t bad = first_flagged_row((rows < 0) | (rows >= n_rows) | (rows != rows.floor()));
   if (bad >= 0) {

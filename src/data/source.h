@@ -3,13 +3,14 @@
 #include <filesystem>
 #include <memory>
 #include <string>
-#include <string_view>
+#include <vector>
 
+#include "dropcast/settings.h"
 #include "support/tensors.h"
 
 namespace dropcast {
 
-/// An array on disk, with its rows along axis 0. Any number of threads may read at once.
+/// An array, on disk as a rule, with its rows along axis 0. Any number of threads may read at once.
 class Source {
  public:
   virtual ~Source() = default;
@@ -21,13 +22,53 @@ class Source {
   /// A hash of the content.
   virtual std::string digest() const = 0;
 
+  /// What the user calls these rows, if the source knows: file names, or a table's ids.
+  virtual std::vector<std::string> row_names(Range /*rows*/) const { return {}; }
+  virtual std::vector<std::string> class_names() const { return {}; }
+  /// A table's row is a list of numbers, which takes any shape with as many.
+  virtual bool is_flat() const { return false; }
+  virtual bool is_images() const { return false; }
+
   int64_t n_rows() const { return shape().at(0); }
   at::IntArrayRef row_shape() const { return at::IntArrayRef(shape()).slice(1); }
   /// The rows with these int64 indices, in their order.
   at::Tensor gather(const at::Tensor& indices) const;
 };
 
-/// Tells the format from the content. `role` ("input", "labels") is for messages.
-std::unique_ptr<Source> open_source(const std::filesystem::path& path, std::string_view role);
+/// int64 indices as stretches of neighbours.
+std::vector<Range> runs_of(const at::Tensor& indices);
+
+/// "data.npz:x" or "table.csv:age,height", as a file and what to take from it.
+struct Location {
+  std::filesystem::path path;
+  std::string key;
+
+  /// A path that exists is taken whole, even with a colon in it.
+  static Location of(const std::filesystem::path& text);
+};
+
+/// What a reader needs to know beside the location.
+struct ReadRequest {
+  std::string role;  ///< "input", "labels" or "rows", for messages.
+  ReadSettings settings;
+  /// The key to try where none is given and the file holds several arrays.
+  std::string likely_key;
+  /// The table's columns that are taken by the labels, so are no features.
+  std::string taken_columns;
+  std::vector<std::string> class_names;  ///< A label in a table may be one of these.
+  int64_t n_channels = 3;                ///< Of images.
+  bool has_pixel_labels = false;         ///< A folder of labels holds masks, not classes.
+};
+
+/// Tells the format from the content. Refuses an array without rows.
+std::unique_ptr<Source> open_source(const std::filesystem::path& location,
+                                    const ReadRequest& request);
+
+/// The array that the user means among those that a file holds.
+std::string choose_key(const std::vector<std::string>& keys, const Location& location,
+                       const ReadRequest& request);
+
+/// For a tensor that the caller holds.
+std::unique_ptr<Source> wrap_tensor(const at::Tensor& tensor);
 
 }  // namespace dropcast

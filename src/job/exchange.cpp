@@ -13,10 +13,10 @@ Exchange::Exchange(const Setup& setup, Recorder* recorder, PhaseTimes& times)
       recorder_(recorder),
       times_(times),
       row_group_(setup.grid.row_group(setup.world.rank())),
-      readers_(setup.is_leader() ? setup.settings.workers : 0) {}
+      readers_(setup.is_leader() ? setup.n_workers() : 0) {}
 
 Range Exchange::positions(int64_t step, int row_group) const {
-  return setup_.grid.batch(setup_.rows, setup_.tiling.batch_rows, step, row_group);
+  return setup_.grid.batch(setup_.rows, setup_.sampling.tiling.batch_rows, step, row_group);
 }
 
 bool Exchange::vote(bool wants_to_stop) {
@@ -24,7 +24,7 @@ bool Exchange::vote(bool wants_to_stop) {
 }
 
 Batch Exchange::read_ahead(int64_t step) {
-  const int64_t n_ahead = std::max(setup_.settings.workers, 1);
+  const int64_t n_ahead = std::max(setup_.n_workers(), 1);
   for (int64_t next = step + std::ssize(reads_); next < step + n_ahead && !positions(next).empty();
        ++next) {
     reads_.push_back(readers_.submit([this, next] {
@@ -77,7 +77,7 @@ void Exchange::save_samples(int64_t step, int64_t round, int64_t round_length,
   }
 }
 
-void Exchange::all_gather(Moments& moments) {
+void Exchange::all_gather(Moments& moments, int64_t unit) {
   const int size = setup_.group.size();
   const at::Tensor flat = moments.values.view({-1, 2});
   const int64_t length = ceil_div(kGatherBytes / 16, size);
@@ -86,12 +86,13 @@ void Exchange::all_gather(Moments& moments) {
     const at::Tensor all = setup_.transport->all_gather(mine);
     Moments total{moments.n_samples, mine, {}};
     for (int rank = 1; rank < size && setup_.is_leader(); ++rank) {
-      total.merge({setup_.grid.samples(rank, setup_.settings.samples).size(), all[rank], {}});
+      total.merge(
+          {setup_.grid.samples(rank, setup_.settings.samples).size() / unit, all[rank], {}});
     }
   }
   if (moments.log_sum.defined())
     moments.log_sum = setup_.transport->all_gather(moments.log_sum).logsumexp(0);
-  moments.n_samples = setup_.settings.samples;
+  moments.n_samples = setup_.settings.samples / unit;
 }
 
 void Exchange::pass_to_leader(Moments& plain, const Moments& like) const {
@@ -107,16 +108,22 @@ void Exchange::pass_to_leader(Moments& plain, const Moments& like) const {
 }
 
 void Exchange::gather(int64_t step, const Batch& batch, Share share) {
-  if (positions(step).empty()) return;
   const World& world = setup_.world;
   Arrays finished;
   {
     const auto timed = times_.measure(Phase::kGather);
-    all_gather(share.samples);
-    if (setup_.scores_plain_pass()) pass_to_leader(share.plain, share.samples);
+    Moments& samples = share.tally.samples();
+    // A tolerance needs all of a row's samples on one rank, so there is nothing to merge.
+    if (!setup_.stopping.tolerance) all_gather(samples, 1);
+    if (Moments& blocks = share.tally.blocks();
+        setup_.stopping.tallies_blocks && !setup_.stopping.tolerance) {
+      if (blocks.n_samples == 0) blocks.values = at::zeros_like(samples.values);
+      all_gather(blocks, setup_.stopping.block);
+    }
+    if (setup_.scores_plain_pass()) pass_to_leader(share.plain, samples);
     if (!setup_.is_leader()) return;
-    finished = finish_rows(setup_, batch, Estimate::of(share.samples), share.plain);
-    share = {};
+    finished = finish_rows(setup_, batch, share.tally.estimate(), share.plain);
+    samples = share.plain = {};
     for (size_t i = 0; i < finished.size() && !world.is_root(); ++i) {
       send(world.all(), 0, finished[i].rows);
     }

@@ -11,7 +11,7 @@ namespace dropcast {
 
 /// One rank's statistics for one batch.
 struct Share {
-  Moments samples;
+  Tally tally;
   Moments plain;    ///< On the last rank of a group, if the plain pass is scored.
   SharedRows rows;  ///< Kept until the device has done with them.
 };
@@ -23,7 +23,9 @@ class Exchange {
   /// `recorder` is rank 0's, and null elsewhere.
   Exchange(const Setup& setup, Recorder* recorder, PhaseTimes& times);
 
-  int64_t n_steps() const { return setup_.grid.n_steps(setup_.rows, setup_.tiling.batch_rows); }
+  int64_t n_steps() const {
+    return setup_.grid.n_steps(setup_.rows, setup_.sampling.tiling.batch_rows);
+  }
   /// The positions of a row group's batch, which in the last step may be empty.
   Range positions(int64_t step, int row_group) const;
   Range positions(int64_t step) const { return positions(step, row_group_); }
@@ -41,7 +43,8 @@ class Exchange {
 
  private:
   Batch read_ahead(int64_t step);
-  void all_gather(Moments& moments);
+  /// A rank has one entry in `moments` for each `unit` samples of its share.
+  void all_gather(Moments& moments, int64_t unit);
   void pass_to_leader(Moments& plain, const Moments& like) const;
 
   const Setup& setup_;

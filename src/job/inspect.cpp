@@ -18,8 +18,8 @@ Tensors made_up_rows(const ModelFile& file) {
   return rows;
 }
 
-Tensors first_rows(const ModelFile& file, const DataSettings& data) {
-  const Inputs inputs(data, file);
+Tensors first_rows(const ModelFile& file, const Settings& settings) {
+  const Inputs inputs(settings.data, settings, file);
   const Batch batch = inputs.read({0, std::min<int64_t>(inputs.n_rows(), 3)});
   Tensors rows(file.inputs().size());
   for (size_t i = 0; i < batch.inputs.size(); ++i) rows[inputs.places()[i]] = batch.inputs[i];
@@ -43,6 +43,7 @@ std::string sites_text(const std::vector<Site>& sites) {
                                  std::ranges::count_if(sites, &Site::is_on), sites.size());
   for (const Site& site : sites) {
     std::string rate = site.is_dropout() ? fmt::format("{:g}", site.rate) : "-";
+    if (site.is_tangled) rate += ", but its uses were lost in eval mode: save with dropcast.export";
     if (site.has_lost_rate) rate = "lost in eval mode: give --attention-dropout";
     text += fmt::format("  {:<{}}  {:<16}  {}\n", site.name, width, site.kind_text(), rate);
   }
@@ -75,8 +76,7 @@ std::string inspect_model(const Settings& settings, bool shows_graph) {
   const c10::InferenceMode inference;
   check_site_settings(settings.sites);
   const auto file = open_model(settings.model, at::kCPU);
-  Tensors rows =
-      settings.data.inputs.empty() ? made_up_rows(*file) : first_rows(*file, settings.data);
+  Tensors rows = settings.data.inputs.empty() ? made_up_rows(*file) : first_rows(*file, settings);
   if (rows.empty()) {
     return inputs_text(*file) + file->outline() +
            "The file holds no shapes. Give --input to see all of its sites, its outputs, its norms "
@@ -84,8 +84,8 @@ std::string inspect_model(const Settings& settings, bool shows_graph) {
   }
   const Model model = file->model(rows);
   std::erase_if(rows, [](const at::Tensor& tensor) { return !tensor.defined(); });
-  const Plan plan =
-      make_plan(model, rows, {settings.sites, settings.output, at::kCPU, settings.samples});
+  const Plan plan = make_plan(
+      model, rows, {settings.sites, settings.output, at::kCPU, settings.samples, settings.augment});
   std::string text = inputs_text(*file) + plan_text(plan, settings.samples);
   if (!shows_graph) return text;
   return text + "\nshared part:\n" + to_text(plan.shared.graph()) + "\nsampled part:\n" +

@@ -14,7 +14,7 @@ void say(const Setup& setup, const std::string& text) {
 
 std::string opening_text(const Setup& setup) {
   std::string text =
-      fmt::format("dropcast: {} rows, {} samples, {} sites, on {} {} rank{} ({})\n", setup.rows.end,
+      fmt::format("dropcast: rows {}, samples {}, sites {}, on {} {} rank{} ({})\n", setup.rows.end,
                   setup.settings.samples, std::ranges::count_if(setup.plan.sites, &Site::is_on),
                   setup.world.size(), setup.device.is_cuda() ? "GPU" : "CPU",
                   setup.world.size() == 1 ? "" : "s", setup.transport->name());
@@ -30,10 +30,6 @@ std::string opening_text(const Setup& setup) {
 
 bool run_job(const World& world, const Settings& settings, const std::atomic<bool>& wants_to_stop) {
   const c10::InferenceMode inference;
-  // cuDNN would otherwise round float32 to TF32, and may pick kernels whose sums vary.
-  at::globalContext().setAllowTF32CuDNN(false);
-  at::globalContext().setAllowTF32CuBLAS(false);
-  at::globalContext().setDeterministicCuDNN(true);
   RunTimes times;
   const Stopwatch start_up;
   const Setup setup(world, settings);

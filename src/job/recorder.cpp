@@ -24,13 +24,18 @@ bool needs_labels(const std::string& name) {
 Arrays finish_rows(const Setup& setup, const Batch& batch, const Estimate& estimate,
                    const Moments& plain) {
   check_finite(setup, estimate, batch.row_ids);
-  Arrays arrays = setup.task->finish(estimate, batch.row_ids);
+  Arrays arrays = setup.task->finish(estimate, batch);
+  if (std::ranges::count(arrays, "standard_error", &Array::name) == 0) {
+    arrays.push_back({"standard_error",
+                      estimate.error.narrow(1, 0, setup.task->n_judged()).amax(1).to(at::kFloat)});
+  }
+  if (setup.stopping.tolerance) arrays.push_back({"n_samples", estimate.n_samples.to(at::kLong)});
   arrays.push_back({"rows", batch.row_ids});
   if (batch.labels.defined()) arrays.push_back({"labels", batch.labels});
   if (plain.values.defined()) {
     const Estimate single = Estimate::of(plain);
     check_finite(setup, single, batch.row_ids);
-    for (const Array& array : setup.task->finish(single, batch.row_ids)) {
+    for (const Array& array : setup.task->finish(single, batch)) {
       if (std::ranges::count(setup.task->scored_arrays(), array.name) == 0) continue;
       arrays.push_back({kPlainPrefix + array.name, array.rows});
     }

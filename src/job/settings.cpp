@@ -1,5 +1,6 @@
 #include "job/settings.h"
 
+#include "random/augment.h"
 #include "support/errors.h"
 
 namespace dropcast {
@@ -40,6 +41,55 @@ void check_task_settings(const TaskSettings& task) {
   }
 }
 
+void check_data_settings(const Settings& settings) {
+  if (settings.data.inputs.empty()) refuse("--input is needed");
+  if (settings.calibration.inputs.empty() == settings.calibration.has_labels())
+    refuse("--calibration-input and --calibration-labels go together");
+  const ReadSettings& reading = settings.reading;
+  check_choice("--header", reading.header, {"auto", "yes", "no"});
+  check_choice("--interpolation", reading.interpolation, {"bilinear", "bicubic"});
+  check_range("--input-scale", reading.input_scale.value_or(1), 1e-30, 1e30);
+  for (const auto& [option, sizes] :
+       {std::pair("--resize", reading.resize), std::pair("--crop", reading.crop)}) {
+    if (sizes.size() > 2) refuse("{} takes one size, or height and width", option);
+    for (const int64_t size : sizes) check_range(option, size, 1, 16384);
+  }
+  const AugmentSettings& augment = settings.augment;
+  for (const std::string& spec : augment.transforms) static_cast<void>(Transform(spec));
+  for (const double deviation : augment.deviations)
+    check_range("a deviation of --normalize", deviation, 1e-30, 1e30);
+  if (augment.means.size() != augment.deviations.size())
+    refuse("--normalize needs as many deviations as means");
+  if (augment.saves_inputs && augment.transforms.empty())
+    refuse("--save-augmented needs --augment");
+  if (settings.task.name != "qa") return;
+  if (settings.task.questions.empty() || !settings.data.has_labels())
+    refuse("--task qa needs the job.ini that python -m dropcast.qa writes, as --config");
+  if (!settings.data.rows.empty() || settings.task.most_uncertain > 0 ||
+      !settings.calibration.inputs.empty() || !settings.ood.inputs.empty()) {
+    refuse(
+        "--task qa takes no --rows, --most-uncertain, --calibration-input or --ood-input: its rows "
+        "are windows, not questions");
+  }
+}
+
+void check_sampling_settings(Settings& settings) {
+  check_range("--samples", settings.samples, 1, kMostSamples);
+  check_choice("--sampler", settings.sampler, {"independent", "stratified"});
+  check_choice("--precision", settings.precision, {"fp32", "tf32", "bf16", "fp16"});
+  check_choice("--split", settings.split, {"auto", "samples", "rows"});
+  check_range("--block-size", settings.block_size, kBlockSamples, 1024);
+  if (settings.block_size % kBlockSamples != 0)
+    refuse("--block-size must be a multiple of {}", kBlockSamples);
+  check_range("--tolerance", settings.tolerance.value_or(1), 1e-30, 1e30);
+  if (settings.tolerance && settings.split == "samples")
+    refuse(
+        "--tolerance needs all of a row's samples on one rank, so it does not go with --split "
+        "samples");
+  if (settings.split == "auto") settings.split = settings.tolerance ? "rows" : "samples";
+  if (settings.sites.no_dropout && settings.augment.transforms.empty()) settings.samples = 1;
+}
+
 Json rates_json(const std::vector<NamedRate>& rates) {
   return collect(rates, [](const NamedRate& named) {
     return fmt::format("{}={}", named.pattern, named.rate);
@@ -73,24 +123,20 @@ void check_device_settings(const Settings& settings) {
 
 void check_settings(Settings& settings) {
   if (settings.model.empty()) refuse("--model is needed");
-  if (settings.data.inputs.empty()) refuse("--input is needed");
+  check_data_settings(settings);
   if (settings.out.empty()) refuse("--out is needed");
   if (settings.overwrite && settings.resume)
     refuse("give either --overwrite or --resume, not both");
-  if (settings.calibration.inputs.empty() != settings.calibration.labels.empty()) {
-    refuse("--calibration-input and --calibration-labels go together");
-  }
-  check_range("--samples", settings.samples, 1, kMostSamples);
+  check_sampling_settings(settings);
   check_range("--batch-size", settings.batch_size, 0, INT32_MAX);
-  check_range("--workers", settings.workers, 0, 1024);
+  check_range("--workers", settings.workers.value_or(0), 0, 1024);
   check_range("--checkpoint-every", settings.checkpoint_every_s, 0, 1e9);
   check_range("--timeout", settings.timeout_s, 1, 1e9);
-  check_choice("--split", settings.split, {"samples", "rows"});
+
   check_choice("--transport", settings.transport, {"auto", "nccl", "mpi"});
   check_device_settings(settings);
   check_task_settings(settings.task);
   check_site_settings(settings.sites);
-  if (settings.sites.no_dropout) settings.samples = 1;
 }
 
 Json result_settings(const Settings& settings) {
@@ -100,7 +146,18 @@ Json result_settings(const Settings& settings) {
           {"samples", settings.samples},
           {"seed", settings.seed},
           {"save_samples", settings.save_samples},
+          {"sampler", settings.sampler},
+          {"block_size", settings.block_size},
+          {"tolerance", optional_json(settings.tolerance)},
+          {"precision", settings.precision},
           {"output", settings.output},
+          {"input_scale", optional_json(settings.reading.input_scale)},
+          {"resize", settings.reading.resize},
+          {"crop", settings.reading.crop},
+          {"interpolation", settings.reading.interpolation},
+          {"normalize", {settings.augment.means, settings.augment.deviations}},
+          {"augment", settings.augment.transforms},
+          {"save_augmented", settings.augment.saves_inputs},
           {"no_dropout", sites.no_dropout},
           {"sites", sites.only},
           {"skip_sites", sites.skip},
@@ -143,7 +200,7 @@ Json all_settings(const Settings& settings) {
   json.update({{"device", settings.device},
                {"devices", settings.devices},
                {"threads", settings.threads},
-               {"workers", settings.workers},
+               {"workers", settings.workers ? Json(*settings.workers) : Json()},
                {"checkpoint_every", settings.checkpoint_every_s}});
   return json;
 }

@@ -2,7 +2,9 @@
 
 #include <ATen/Parallel.h>
 
+#include "job/precision.h"
 #include "job/settings.h"
+#include "random/augment.h"
 #include "sampler/self_check.h"
 #include "support/errors.h"
 
@@ -20,6 +22,10 @@ std::string first_difference(const Json& expected, const Json& actual) {
   return {};
 }
 
+bool tallies_blocks(const Settings& settings) {
+  return settings.sampler == "stratified" && settings.samples >= kLeastBlocks * settings.block_size;
+}
+
 Settings checked(const World& world, Settings settings) {
   world.together([&] { check_settings(settings); });
   return settings;
@@ -30,7 +36,8 @@ Settings checked(const World& world, Settings settings) {
 Setup::Setup(const World& ranks, Settings given)
     : world(ranks),
       settings(checked(world, std::move(given))),
-      grid(Grid::of(world.size(), settings.samples, settings.split == "rows")),
+      grid(Grid::of(world.size(), settings.samples, settings.split == "rows",
+                    tallies_blocks(settings) ? settings.block_size : 1)),
       group(world.all().split(grid.row_group(world.rank()))) {
   check_agreement("options", json_text(shared_settings(settings)));
   placements = place_ranks(world, settings);
@@ -40,6 +47,7 @@ Setup::Setup(const World& ranks, Settings given)
   world.together([&] {
     use_device();
     at::set_num_threads(placements[world.rank()].n_threads);
+    use_precision(settings.precision, placements[world.rank()].gpu);
     if (world.is_root()) folder = std::make_unique<Folder>(settings);
   });
   world.together([&] {
@@ -77,8 +85,8 @@ void Setup::use_device() const {
 }
 
 bool Setup::scores_plain_pass() const {
-  return !settings.data.labels.empty() && !settings.sites.no_dropout && plan.has_plain_pass() &&
-         !task->scored_arrays().empty();
+  return settings.data.has_labels() && std::ranges::any_of(plan.sites, &Site::is_on) &&
+         plan.has_plain_pass() && !task->scored_arrays().empty();
 }
 
 void Setup::check_agreement(const std::string& what, const std::string& text) const {
@@ -96,30 +104,46 @@ void Setup::make_plan_and_task(const ModelFile& file, const Shape& places) {
   for (size_t i = 0; i < places.size(); ++i) by_place[places[i]] = inputs[i];
   // Every rank must choose the same rewrites, so all weigh them by the largest share.
   const int64_t largest_share = grid.samples(0, settings.samples).size();
+  const auto specs = collect(places, [&](int64_t place) { return file.inputs()[place]; });
   plan = make_plan(file.model(by_place), inputs,
-                   {settings.sites, settings.output, device, largest_share});
+                   {settings.sites, settings.output, device, largest_share, settings.augment,
+                    settings.task.name == "segmentation",
+                    std::ranges::any_of(specs, &InputSpec::has_dynamic_length),
+                    product_dtype(settings.precision)});
+  plan.has_half_precision |= settings.precision == "tf32";
   check_sites(plan, settings.sites);
-  task = make_task(settings.task, plan);
+  task = make_task(settings, plan);
   if (const auto scores = task->scores();
       !settings.task.rank_by.empty() && std::ranges::count(scores, settings.task.rank_by) == 0) {
     refuse("--rank-by {} is not a score of this task. It has: {}", settings.task.rank_by,
            fmt::join(scores, ", "));
   }
-  if (dataset) {
-    dataset->check_labels(std::bind_front(&Task::check_labels, task.get()));
-    examples = dataset->read({0, examples.row_ids.numel()});
-  }
-  if (world.is_root() && !settings.task.class_names.empty()) {
-    names.classes = read_class_names(settings.task.class_names);
-  }
+  if (dataset) prepare_dataset();
   check_plan(plan, inputs, device, settings.seed);
+  sampling.trimming = find_trimming(plan, specs, inputs, task->ignores_padding());
   // Only the rewritten weights are needed from here on.
   plan.plain = {};
   plan.pure = {};
 }
 
+void Setup::prepare_dataset() {
+  task->check_rows(dataset->main().n_rows());
+  dataset->check_labels(std::bind_front(&Task::check_labels, task.get()));
+  for (const std::string& spec : settings.augment.transforms) {
+    if (Transform(spec).needs_unit_range()) dataset->require_unit_range("--augment " + spec);
+  }
+  examples = dataset->read({0, examples.row_ids.numel()});
+  names = {read_class_names(settings.task.class_names),
+           std::bind_front(&Inputs::row_names, &dataset->main())};
+  // An input's folders are its classes only if they are its labels too.
+  if (names.classes.empty() && std::filesystem::is_directory(settings.data.labels))
+    names.classes = dataset->main().class_names();
+}
+
 void Setup::choose_sizes() {
-  const Tensors outputs = collect(plan.outputs, [](const PlannedOutput& output) {
+  std::vector<PlannedOutput> all = plan.outputs;
+  all.insert(all.end(), plan.added_outputs.begin(), plan.added_outputs.end());
+  const Tensors outputs = collect(all, [](const PlannedOutput& output) {
     return at::ones(with_rows(1, with_rows(1, output.row_shape)), output.dtype);
   });
   example_features = task->features(outputs, take_rows(examples.labels, {0, 1}));
@@ -139,7 +163,15 @@ void Setup::choose_sizes() {
       work.gpu_bytes = rank.gpu->total_bytes;
     }
   }
-  tiling = choose_tiling(plan, work);
+  stopping = {settings.block_size, settings.tolerance, task->n_judged(), tallies_blocks(settings)};
+  work.run_samples = stopping.tolerance || stopping.tallies_blocks
+                         ? std::min(work.n_samples, stopping.block)
+                         : work.n_samples;
+  if (choose_tiling(plan, work).divides_shared) sampling.trimming.reset();
+  work.sorts_by_length = sampling.trimming.has_value();
+  sampling = {device, settings.seed,
+              settings.sampler == "stratified" ? static_cast<uint32_t>(settings.block_size) : 0,
+              choose_tiling(plan, work), sampling.trimming};
 }
 
 void Setup::find_start(const std::string& model_digest) {
@@ -147,6 +179,8 @@ void Setup::find_start(const std::string& model_digest) {
     if (!world.is_root()) return;
     identity = std::async(std::launch::async, [this, model_digest] {
       Json result = {{"model", model_digest}, {"input", dataset->digest()}};
+      if (!settings.task.questions.empty())
+        result["questions"] = File::read(settings.task.questions, "questions").digest();
       result.update(result_settings(settings));
       return Json::parse(json_text(result));
     });

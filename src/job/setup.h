@@ -10,6 +10,7 @@
 #include "job/timer.h"
 #include "results/folder.h"
 #include "results/table.h"
+#include "sampler/tally.h"
 #include "tasks/task.h"
 
 namespace dropcast {
@@ -36,7 +37,8 @@ struct Setup {
   Batch examples;
   Plan plan;
   std::unique_ptr<Task> task;
-  Tiling tiling;
+  SamplerOptions sampling;
+  StoppingRule stopping;
   /// What the task makes of one row and one sample, for shapes and dtypes.
   Features example_features;
 
@@ -45,6 +47,8 @@ struct Setup {
   Range rows;  ///< The positions that are left to do.
   bool is_finished = false;
 
+  bool saves_samples() const { return settings.save_samples || settings.augment.saves_inputs; }
+  int n_workers() const { return settings.workers.value_or(placements[world.rank()].n_threads); }
   bool is_leader() const { return group.rank() == 0; }
   Range samples() const { return grid.samples(world.rank(), settings.samples); }
   /// Whether the pass without dropout runs too, to be scored beside the samples.
@@ -55,6 +59,7 @@ struct Setup {
  private:
   void check_agreement(const std::string& what, const std::string& text) const;
   void make_plan_and_task(const ModelFile& file, const Shape& places);
+  void prepare_dataset();
   void choose_sizes();
   void find_start(const std::string& model_digest);
 };

@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "job/exchange.h"
+#include "support/errors.h"
 #include "support/fence.h"
 
 namespace dropcast {
@@ -20,8 +21,7 @@ class Steps {
       : setup_(setup),
         wants_to_stop_(wants_to_stop),
         times_(times),
-        sampler_(setup.plan, std::bind_front(&Task::features, setup.task.get()), setup.tiling,
-                 setup.device, setup.settings.seed),
+        sampler_(setup.plan, std::bind_front(&Task::features, setup.task.get()), setup.sampling),
         exchange_(setup, recorder, times),
         lane_(1, [&setup] { setup.use_device(); }) {}
 
@@ -33,8 +33,8 @@ class Steps {
       const std::optional<Batch> batch = wait(arriving);
       if (!batch) break;
       arriving = broadcast(step + 1);
-      Share share;
-      if (!exchange_.positions(step).empty()) share = sample(step, run_shared(*batch));
+      if (exchange_.positions(step).empty()) continue;
+      Share share = compute(step, *batch);
       wait(leaving);
       leaving = hand_over([this, step, batch, share = std::move(share)]() mutable {
         exchange_.gather(step, *batch, std::move(share));
@@ -75,7 +75,8 @@ class Steps {
       const auto timed = times_.measure(Phase::kCompute);
       return sampler_.run_shared(inputs);
     };
-    if (!setup_.tiling.divides_shared) return {compute(batch.inputs), batch.row_ids, batch.labels};
+    if (!setup_.sampling.tiling.divides_shared)
+      return {compute(batch.inputs), batch.row_ids, batch.labels};
     const Range all{0, batch.row_ids.size(0)};
     const int64_t length = ceil_div(all.end, setup_.group.size());
     Range mine = all.piece(setup_.group.rank(), length);
@@ -87,42 +88,58 @@ class Steps {
     return {take_rows(wait(joined), all), batch.row_ids, batch.labels};
   }
 
-  Share sample(int64_t step, const SharedRows& rows) {
-    Share share{setup_.settings.save_samples ? sample_and_save(step, rows) : Moments(), {}, rows};
-    const auto timed = times_.measure(Phase::kCompute);
-    if (!setup_.settings.save_samples) share.samples = sampler_.run_sampled(rows, setup_.samples());
-    // The last rank's share of the samples is the smallest.
-    if (setup_.scores_plain_pass() && setup_.group.rank() == setup_.group.size() - 1) {
-      share.plain = sampler_.run_plain(rows);
+  /// If the model fails, this looks for a row on which it fails alone.
+  Share compute(int64_t step, const Batch& batch) {
+    try {
+      return sample(step, run_shared(batch));
+    } catch (const InputError&) {
+      for (int64_t row = 0; row < batch.row_ids.size(0) && setup_.device.is_cpu(); ++row) {
+        const Batch one = Batch::of(take_rows(batch.tensors(), {row, row + 1}));
+        try {
+          sampler_.run_sampled({sampler_.run_shared(one.inputs), one.row_ids, one.labels}, {0, 1});
+        } catch (const InputError& error) {
+          refuse("on row {}, {}", one.row_ids.item<int64_t>(), error.what());
+        }
+      }
+      throw;
     }
+  }
+
+  Share sample(int64_t step, const SharedRows& rows) {
+    Share share{Tally(sampler_, rows, setup_.stopping), {}, rows};
+    if (setup_.saves_samples()) sample_and_save(step, rows.size(), share.tally);
+    const auto timed = times_.measure(Phase::kCompute);
+    if (!setup_.saves_samples()) share.tally.draw(setup_.samples());
+    // The last rank's share of the samples is the smallest.
+    if (setup_.scores_plain_pass() && setup_.group.rank() == setup_.group.size() - 1)
+      share.plain = sampler_.run_plain(rows);
     return share;
   }
 
-  Moments sample_and_save(int64_t step, const SharedRows& rows) {
-    int64_t n_values = 0;
-    for (const auto& array : setup_.task->samples())
-      n_values += c10::multiply_integers(array.second);
-    const int64_t length =
-        whole_units(kRoundBytes / 4 / n_values / setup_.tiling.batch_rows,
-                    std::min<int64_t>(setup_.tiling.tile_samples, kBlockSamples));
+  void sample_and_save(int64_t step, int64_t n_rows, Tally& tally) {
+    const int64_t n_values = count_saved(*setup_.task);
+    const StoppingRule& rule = setup_.stopping;
+    const Tiling& tiling = setup_.sampling.tiling;
+    const int64_t length = whole_units(kRoundBytes / 4 / n_values / tiling.batch_rows,
+                                       rule.tolerance || rule.tallies_blocks
+                                           ? rule.block
+                                           : std::min<int64_t>(tiling.tile_samples, kBlockSamples));
     const int64_t n_rounds =
         ceil_div(setup_.grid.samples(0, setup_.settings.samples).size(), length);
-    Moments moments;
     std::future<void> saving = lane_.submit([] {});
     for (int64_t round = 0; round < n_rounds; ++round) {
       const Range samples = setup_.samples().piece(round, length);
       const at::Tensor kept =
-          at::empty({rows.size(), samples.size(), n_values},
+          at::empty({n_rows, samples.size(), n_values},
                     setup_.example_features.values.options().device(setup_.device));
       if (!samples.empty()) {
         const auto timed = times_.measure(Phase::kCompute);
-        moments.merge(sampler_.run_sampled(rows, samples, kept));
+        tally.draw(samples, kept);
       }
       wait(saving);
       saving = hand_over([=, this] { exchange_.save_samples(step, round, length, kept); });
     }
     wait(saving);
-    return moments;
   }
 
   const Setup& setup_;

@@ -11,8 +11,6 @@
 namespace dropcast {
 namespace {
 
-constexpr int64_t kReportedRows = 24;
-
 Json describe_versions() {
   std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
   int length = 0;
@@ -29,11 +27,12 @@ Json describe_versions() {
 Json describe_work(const Setup& setup) {
   return {{"row_groups", setup.grid.n_row_groups},
           {"sample_groups", setup.grid.group_size},
-          {"shared_part_divided", setup.tiling.divides_shared},
-          {"batch_rows", setup.tiling.batch_rows},
-          {"shared_rows", setup.tiling.shared_rows},
-          {"tile_rows", setup.tiling.tile_rows},
-          {"tile_samples", setup.tiling.tile_samples},
+          {"shared_part_divided", setup.sampling.tiling.divides_shared},
+          {"batch_rows", setup.sampling.tiling.batch_rows},
+          {"shared_rows", setup.sampling.tiling.shared_rows},
+          {"tile_rows", setup.sampling.tiling.tile_rows},
+          {"tile_samples", setup.sampling.tiling.tile_samples},
+          {"padding_trimmed", setup.sampling.trimming.has_value()},
           {"shared_flops_per_row", setup.plan.shared_cost.flops},
           {"sampled_flops_per_row", setup.plan.sampled_cost.flops}};
 }
@@ -96,9 +95,10 @@ Json publish_results(const Setup& setup, ArrayStore& store, const Json& ranks,
   Json summary = {{"format_version", kFormatVersion},
                   {"rows", setup.dataset->main().n_rows()},
                   {"resumed_from_row", setup.rows.begin}};
-  summary.update(evaluate(*setup.task, store));
+  // A task whose predictions are not its rows replaces the table, and lists its own uncertain ones.
   write_table(store.folder() / "predictions.csv", *setup.task, {store, ""}, setup.names);
-  list_uncertain_rows(setup, store, summary);
+  summary.update(evaluate(*setup.task, store));
+  if (!summary.contains("most_uncertain")) list_uncertain_rows(setup, store, summary);
   summary.update({{"settings", all_settings(setup.settings)},
                   {"versions", describe_versions()},
                   {"model_format", setup.model_format},

@@ -123,6 +123,8 @@ class ExportFile final : public ModelFile {
     nodes.read(program.at("graph_module").at("graph").at("nodes"));
     read_outputs(program.at("graph_module"), nodes);
     model_.has_training_rates = archive.hasRecord("extra/dropcast.json");
+    if (!model_.has_training_rates) model_.tangled_ops = kDropoutOps;
+    if (version_.starts_with("2.10.")) model_.tangled_ops.erase("dropout");
   }
 
   std::string format() const override { return "torch.export, PyTorch " + version_; }

@@ -29,6 +29,19 @@ std::vector<Scope> read_scopes(const json& node) {
   return scopes;
 }
 
+/// A traceback has a line for each file, and below it the source text if that was at hand.
+std::vector<std::string> read_source_lines(const json& node) {
+  std::vector<std::string> lines;
+  for (const std::string& line : split(node.at("metadata").value("stack_trace", ""), '\n')) {
+    if (line.find("File \"") <= 2) {
+      lines.emplace_back();
+    } else if (!lines.empty() && lines.back().empty()) {
+      lines.back() = line;
+    }
+  }
+  return lines;
+}
+
 /// The names that arguments define, in order. An unused result has an empty one.
 std::vector<std::string> defined_names(const json& arguments) {
   std::vector<std::string> names;
@@ -138,7 +151,7 @@ std::vector<Operand> ExportNodes::schema_arguments(const Op& op, const json& inp
 }
 
 void ExportNodes::read_call(const json& node, const std::string& target) {
-  Node call{find_op(target), {}, {}, {}, read_scopes(node)};
+  Node call{find_op(target), {}, {}, {}, read_scopes(node), read_source_lines(node)};
   call.args = schema_arguments(*call.op, node.at("inputs"));
   if (autocast_) call.op = autocast_op(call.op, *autocast_);
   if (call.op->handle && call.op->handle->schema().returns().empty()) {

@@ -51,6 +51,8 @@ struct Node {
   std::vector<ValueId> outputs;  ///< A list of tensors counts as one output per tensor.
   std::string name;
   std::vector<Scope> scopes;  ///< Outermost first, without the model itself.
+  /// If the file has them, the lines of Python that were running, the model's own first.
+  std::vector<std::string> source_lines;
 
   bool is(std::string_view op_name) const { return op->name == op_name; }
   bool is_any(std::initializer_list<std::string_view> op_names) const;

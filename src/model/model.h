@@ -4,6 +4,7 @@
 #include <limits>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,9 +28,16 @@ struct InputSpec {
   std::optional<std::vector<AxisSpec>> row_axes;  ///< The axes after the first.
   bool is_optional = false;
 
+  bool has_dynamic_length() const {
+    return row_axes && !row_axes->empty() && !row_axes->front().is_fixed();
+  }
   /// The row's shape for messages, with -1 for a dynamic axis.
   Shape row_shape() const;
 };
+
+/// The operations that hand back their input when they are off.
+inline const std::set<std::string> kDropoutOps = {"dropout", "feature_dropout", "alpha_dropout",
+                                                  "feature_alpha_dropout"};
 
 struct Model {
   Graph graph;
@@ -38,6 +46,8 @@ struct Model {
   std::optional<int64_t> fixed_batch;
   /// Whether every rate in the graph is known to be the one used in training.
   bool has_training_rates = false;
+  /// The ops after which, if they were off, the file confuses their result with their input.
+  std::set<std::string> tangled_ops;
   /// For a graph recorded with modules switched to training mode: what `eval()` computes.
   std::shared_ptr<const Graph> evaluation;
 };

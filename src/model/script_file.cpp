@@ -99,6 +99,8 @@ class ScriptFile final : public ModelFile {
     if (model.has_training_rates) {
       model.evaluation =
           std::make_shared<Graph>(trace_script(module_, stack, device_, false).graph);
+    } else {
+      model.tangled_ops = kDropoutOps;
     }
     return model;
   }

@@ -17,16 +17,6 @@ bool matches(const std::string& pattern, const std::string& name) {
   return ::fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 
-std::string some_names(std::vector<std::string> names) {
-  constexpr size_t kMostNames = 12;
-  if (names.empty()) return "none";
-  if (names.size() > kMostNames) {
-    names.erase(names.begin() + kMostNames / 2, names.end() - kMostNames / 2);
-    names.insert(names.begin() + kMostNames / 2, "...");
-  }
-  return fmt::to_string(fmt::join(names, ", "));
-}
-
 /// The dropout sites that the pattern names, or that are inside a module that it names.
 std::vector<Site*> select(std::vector<Site>& sites, const std::string& pattern,
                           std::string_view option) {
@@ -76,7 +66,7 @@ void turn_off_unwanted(std::vector<Site>& sites, const SiteSettings& settings) {
   bool is_rest_off = settings.no_dropout;
   for (size_t i = sites.size(); i-- > 0;) {
     Site& site = sites[i];
-    if (!site.is_dropout() && settings.no_dropout) {
+    if (!site.is_dropout() && !site.is_augmentation && settings.no_dropout) {
       refuse("--no-dropout can't turn off {}, a {} draw that is not part of any dropout", site.name,
              site.kind_text());
     }

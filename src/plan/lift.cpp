@@ -64,6 +64,16 @@ OpPtr by_group_op(const Node& node, std::vector<std::optional<Joint>> joints, in
       node.label());
 }
 
+/// oneDNN's LSTM does not check its state against its batch, and would write out of bounds.
+bool has_fitting_state(const Node& node, const Frame& frame) {
+  if (!node.is("lstm") || !node.find_arg("batch_first")) return true;
+  const int64_t batch_size =
+      frame[node.args[0].value].toTensor().size(node.arg("batch_first").number() == 1 ? 0 : 1);
+  return std::ranges::all_of(node.arg("hx").items, [&](const Operand& state) {
+    return frame[state.value].toTensor().size(1) == batch_size;
+  });
+}
+
 /// A way to run a node on any batch: nodes that compute new arguments, then the node itself.
 struct Candidate {
   std::vector<Node> nodes;
@@ -185,7 +195,10 @@ class Lifter {
   /// Runs the candidate. Gives its results' layouts if they hold what the two groups gave.
   std::optional<std::vector<std::optional<RowLayout>>> attempt(const Candidate& candidate) {
     try {
-      for (const Node& node : candidate.nodes) both_.step(node);
+      for (const Node& node : candidate.nodes) {
+        if (!has_fitting_state(node, both_)) return std::nullopt;
+        both_.step(node);
+      }
     } catch (const InputError&) {
       return std::nullopt;
     }

@@ -64,11 +64,17 @@ bool place_in_fused_attention(SitePlacer& placer, const Node& node, Graph& resul
                  {dropped, node.arg("value"), node.arg("enable_gqa")});
 }
 
-/// At a rate of 0, `nn.MultiheadAttention` calls no dropout after its softmax.
+/// At a rate of 0, `nn.MultiheadAttention` calls no dropout between its softmax and its product.
 bool is_bare_softmax(const Links& links, const Node& node) {
-  return node.is_any({"softmax", "_softmax"}) && !node.scopes.empty() &&
-         node.scopes.back().type == "MultiheadAttention" &&
-         links.only_user(node.output(), {"dropout", "native_dropout"}) == nullptr;
+  if (!node.is_any({"softmax", "_softmax"}) || node.scopes.empty() ||
+      node.scopes.back().type != "MultiheadAttention")
+    return false;
+  const Node* next = &node;
+  while (!next->is_any({"dropout", "native_dropout", "bmm", "matmul"}) &&
+         !links.users(next->output()).empty()) {
+    next = links.users(next->output()).front();
+  }
+  return !next->is_any({"dropout", "native_dropout"});
 }
 
 }  // namespace

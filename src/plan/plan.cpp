@@ -8,9 +8,11 @@
 #include "plan/lift.h"
 #include "plan/mutation.h"
 #include "plan/norms.h"
+#include "plan/preprocess.h"
 #include "plan/rewrites.h"
 #include "plan/simplify.h"
 #include "plan/split.h"
+#include "plan/untangle.h"
 #include "support/errors.h"
 
 namespace dropcast {
@@ -56,7 +58,8 @@ void describe_outputs(Plan& plan, const std::vector<std::string>& names, const F
     Shape shape = fact.shape;
     shape[layout.axis] /= facts.n_rows;
     if (shape[layout.axis] == 1) shape.erase(shape.begin() + layout.axis);
-    plan.outputs.push_back({names[i], shape, fact.dtype, layout});
+    const bool is_added = names[i] == kSeenOutput || names[i] == kAugmentedOutput;
+    (is_added ? plan.added_outputs : plan.outputs).push_back({names[i], shape, fact.dtype, layout});
   }
 }
 
@@ -86,7 +89,10 @@ Plan make_plan(const Model& whole, const Tensors& examples, const PlanRequest& r
   const Tile tile{request.device, whole.fixed_batch.value_or(2)};
   const Tensors rows = take_rows(pad_rows(examples, tile.n_rows), {0, tile.n_rows});
   check_against_evaluation(whole, rows, tile);
-  const Model model = keep_output(whole, request.output);
+  Model model = whole;
+  model.graph = untangle_dropout(whole);
+  model = preprocess(keep_output(std::move(model), request.output), rows[0], request.augment,
+                     request.undoes_geometry);
   SitedGraph sited =
       choose_sites(normalise_views(model.graph), model.has_training_rates, request.sites);
   const Graph plain = prune(freeze_norms(sited.graph));
@@ -94,7 +100,7 @@ Plan make_plan(const Model& whole, const Tensors& examples, const PlanRequest& r
   LiftedGraph lifted{remove_mutation(plain, rows, tile)};
   if (model.fixed_batch) lifted = lift_batch(lifted.graph, tile.n_rows, examples, request.device);
   Facts facts = probe(lifted.graph, examples, lifted.row_multiple, request.device);
-  const Graph simple = simplify(lifted.graph, facts, request.device);
+  const Graph simple = simplify(lifted.graph, facts, request.device, request.keeps_sizes);
   const SiteTable table = locate_sites(simple, facts, sited.sites);
 
   Plan plan;
@@ -107,8 +113,10 @@ Plan make_plan(const Model& whole, const Tensors& examples, const PlanRequest& r
   plan.row_multiple = lifted.row_multiple;
   plan.takes_one_sample =
       std::ranges::any_of(table, [](const auto& entry) { return !entry.second.stream.layout; });
-  plan.has_half_precision = std::ranges::any_of(
-      facts.values, [](const Fact& fact) { return at::isReducedFloatingType(fact.dtype); });
+  plan.has_half_precision = request.product_dtype != at::kFloat ||
+                            std::ranges::any_of(facts.values, [](const Fact& fact) {
+                              return at::isReducedFloatingType(fact.dtype);
+                            });
   describe_outputs(plan, model.output_names, facts);
 
   SplitGraph parts = split(delay_sites(plan.pure, facts), facts);
@@ -117,8 +125,8 @@ Plan make_plan(const Model& whole, const Tensors& examples, const PlanRequest& r
   const bool reads_strides = std::ranges::any_of(simple.nodes, [](const Node& node) {
     return node.is_any({"as_strided", "view_as_complex", "view", "sym_stride"});
   });
-  parts = rewrite_for_speed(std::move(parts),
-                            {facts, request.device, request.n_samples, !reads_strides});
+  parts = rewrite_for_speed(std::move(parts), {facts, request.device, request.n_samples,
+                                               !reads_strides, request.product_dtype});
   plan.sampled_cost.peak_bytes = estimate_cost(parts.sampled, facts).peak_bytes;
   plan.shares_work_in_tile = std::ranges::any_of(parts.sampled.nodes, [](const Node& node) {
     return node.op->detail.type() == typeid(SharesWork);
@@ -137,6 +145,15 @@ void check_sites(const Plan& plan, const SiteSettings& settings) {
         "dropout (first at {}). Save it with dropcast.export, or give the rate with "
         "--attention-dropout P, which may be 0",
         lost->name);
+  }
+  for (const Site& site : plan.sites) {
+    if (!site.is_tangled || !site.is_on()) continue;
+    refuse(
+        "the model was saved with the dropout {} off, and then PyTorch records later uses of its "
+        "input as uses of its "
+        "output. The file does not show which is which. Save the model with dropcast.export, or in "
+        "train mode",
+        site.name);
   }
   if (std::ranges::none_of(plan.sites, [](const Site& site) { return site.is_on(); })) {
     refuse(

@@ -41,11 +41,15 @@ struct Plan {
   bool has_half_precision = false;
 
   std::vector<PlannedOutput> outputs;
-  std::vector<Site> sites;  ///< Those that are off included.
+  std::vector<PlannedOutput> added_outputs;  ///< By `preprocess`. They follow the others.
+  std::vector<Site> sites;                   ///< Those that are off included.
   std::vector<std::string> frozen_norms;
 
   /// Whether turning dropout off gives `eval()`, which it doesn't if there are other draws.
-  bool has_plain_pass() const { return std::ranges::all_of(sites, &Site::is_dropout); }
+  bool has_plain_pass() const {
+    return std::ranges::all_of(
+        sites, [](const Site& site) { return site.is_dropout() || site.is_augmentation; });
+  }
   /// The number of rows to which `n_rows` must be padded.
   int64_t padded(int64_t n_rows) const {
     return round_up(std::max(n_rows, least_rows), row_multiple);
@@ -57,6 +61,10 @@ struct PlanRequest {
   std::string output;  ///< The one to keep. Empty for all.
   at::Device device = at::kCPU;
   int64_t n_samples = 1;  ///< Per row on this rank, to weigh the rewrites by.
+  AugmentSettings augment;
+  bool undoes_geometry = false;
+  bool keeps_sizes = false;                   ///< The plan is to run on other lengths too.
+  at::ScalarType product_dtype = at::kFloat;  ///< For matrix products and convolutions.
 };
 
 /// `examples` are a few rows of each input, on the request's device.

@@ -16,16 +16,12 @@ namespace {
       node.label());
 }
 
-Tensors pick_rows(const Tensors& tensors, const RowPick& pick) {
-  return collect(tensors, [&](const at::Tensor& tensor) { return pick.from(tensor, {}); });
-}
-
 class Prober {
  public:
   Prober(const Graph& graph, const Tensors& rows, int64_t unit, at::Device device)
       : pick_{(3 * unit - 1 - 2 * at::arange(2 * unit)).remainder(3 * unit), 3 * unit},
         large_(graph, rows, {device, 3 * unit}),
-        small_(graph, pick_rows(rows, pick_), {device, 2 * unit}),
+        small_(graph, pick_rows(rows, pick_.positions.to(device)), {device, 2 * unit}),
         single_(graph, clone(take_rows(rows, {0, 1})), {device, 1}),
         facts_{std::vector<Fact>(graph.n_values), 2 * unit, unit == 1} {
     for (const auto& entry : graph.weights) describe(entry.first, facts_.values[entry.first]);

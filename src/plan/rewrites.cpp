@@ -56,8 +56,8 @@ Graph rewrite_with_relu(const Graph& graph,
 }
 
 SplitGraph rewrite_for_speed(SplitGraph parts, const Tuning& tuning) {
-  for (const auto pass :
-       {fold_batch_norms, fuse_masked_layers, fuse_repeats, use_cpu_kernels, reuse_memory}) {
+  for (const auto pass : {fold_batch_norms, fuse_masked_layers, lower_precision, fuse_repeats,
+                          use_cpu_kernels, reuse_memory}) {
     parts.shared = prune(pass(parts.shared, tuning));
     parts.sampled = prune(pass(parts.sampled, tuning));
   }

@@ -11,6 +11,7 @@ struct Tuning {
   at::Device device;
   int64_t n_samples;
   bool may_change_strides;  ///< False if the model reads memory by its strides.
+  at::ScalarType product_dtype;
 
   /// Whether the value is one that our CPU kernels take.
   bool is_cpu_float(ValueId value) const {
@@ -25,6 +26,7 @@ Graph delay_sites(Graph graph, Facts& facts);
 
 Graph fold_batch_norms(const Graph& graph, const Tuning& tuning);
 Graph fuse_masked_layers(const Graph& graph, const Tuning& tuning);
+Graph lower_precision(const Graph& graph, const Tuning& tuning);
 Graph fuse_repeats(const Graph& graph, const Tuning& tuning);
 Graph use_cpu_kernels(const Graph& graph, const Tuning& tuning);
 Graph reuse_memory(const Graph& graph, const Tuning& tuning);

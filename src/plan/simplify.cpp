@@ -24,12 +24,12 @@ const Operand* unchanged_argument(const Node& node, const Facts& facts) {
   return is_same ? &source : nullptr;
 }
 
-Graph drop_idle_nodes(const Graph& graph, const Facts& facts) {
+Graph drop_idle_nodes(const Graph& graph, const Facts& facts, bool keeps_sizes) {
   std::map<ValueId, Operand> replacements;
   Graph simple = rewrite(graph, [&](Node node, Graph& result) {
     substitute(node, replacements);
     const Fact& fact = facts[node.output()];
-    const bool is_number = node.outputs.size() == 1 && !fact.is_tensor;
+    const bool is_number = !keeps_sizes && node.outputs.size() == 1 && !fact.is_tensor;
     if (const Operand* source = unchanged_argument(node, facts)) {
       replacements[node.output()] = *source;
     } else if (is_number && !fact.constant.isNone()) {
@@ -68,8 +68,8 @@ Graph fold_constants(const Graph& graph, const Facts& facts, at::Device device) 
 
 }  // namespace
 
-Graph simplify(const Graph& graph, const Facts& facts, at::Device device) {
-  return fold_constants(drop_idle_nodes(graph, facts), facts, device);
+Graph simplify(const Graph& graph, const Facts& facts, at::Device device, bool keeps_sizes) {
+  return fold_constants(drop_idle_nodes(graph, facts, keeps_sizes), facts, device);
 }
 
 }  // namespace dropcast

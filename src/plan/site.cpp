@@ -51,7 +51,7 @@ std::string Site::kind_text() const {
   static constexpr std::array kTexts = {"element",          "channel",   "alpha",
                                         "channel alpha",    "attention", "recurrent",
                                         "stochastic depth", "uniform",   "normal"};
-  return kTexts.at(static_cast<size_t>(kind));
+  return is_augmentation ? "augmentation" : kTexts.at(static_cast<size_t>(kind));
 }
 
 at::Tensor channel_factors(const Site& site, const at::Tensor& value, const Tile& tile) {

@@ -29,6 +29,9 @@ struct Site {
   Stream stream;
   /// Attention saved in eval mode: the rate of 0 need not be the one used in training.
   bool has_lost_rate = false;
+  /// Saved in eval mode, where it is not known which later nodes read its input instead.
+  bool is_tangled = false;
+  bool is_augmentation = false;
   /// The node reads a shared value and repeats it for the samples as it masks it.
   bool input_is_shared = false;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "plan/untangle.h"
 #include "support/errors.h"
 
 namespace dropcast {
@@ -71,7 +72,12 @@ bool SitePlacer::trusts_zero_rate(const Node& node) const {
 
 Site SitePlacer::next(const Node& node, SiteKind kind, double rate, bool has_lost_rate,
                       const std::string& suffix) {
-  return choose_({site_name(node) + suffix, kind, rate, {n_sites_++, {}}, has_lost_rate});
+  return choose_({site_name(node) + suffix,
+                  kind,
+                  rate,
+                  {n_sites_++, {}},
+                  has_lost_rate,
+                  node.op->detail.type() == typeid(Tangled)});
 }
 
 Operand append_site(Graph& graph, const Node& origin, const Site& site, const Operand& value) {

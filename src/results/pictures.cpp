@@ -5,6 +5,8 @@
 #include <boost/archive/iterators/base64_from_binary.hpp>
 #include <boost/archive/iterators/transform_width.hpp>
 
+#include <span>
+
 #include "support/errors.h"
 
 namespace dropcast {
@@ -54,7 +56,9 @@ std::string to_png(const at::Tensor& pixels) {
 
 void store_thumbnails(ArrayStore& store, const Shape& positions,
                       const std::function<at::Tensor(int64_t)>& read_row) {
-  for (int64_t i = 0; i < std::ssize(positions); ++i) {
+  // In the file's order, since going back is slow in a compressed one.
+  const at::Tensor order = at::tensor(positions).argsort();
+  for (const int64_t i : std::span(order.const_data_ptr<int64_t>(), positions.size())) {
     const at::Tensor pixels = to_thumbnail(read_row(positions[i]));
     if (!pixels.defined()) return;
     store.create(kThumbnails, with_rows(std::ssize(positions), pixels.sizes()), at::kByte);

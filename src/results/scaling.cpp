@@ -2,7 +2,7 @@
 
 #include "results/chart.h"
 #include "results/folder.h"
-#include "results/table.h"
+#include "support/csv.h"
 #include "support/errors.h"
 
 namespace dropcast {

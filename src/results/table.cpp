@@ -2,8 +2,7 @@
 
 #include <fmt/compile.h>
 
-#include <boost/algorithm/string.hpp>
-
+#include "support/csv.h"
 #include "support/errors.h"
 
 namespace dropcast {
@@ -20,7 +19,7 @@ std::vector<Cells> read_cells(const Task& task, const SetArrays& set, const Name
                               Range rows) {
   const at::Tensor ids = set.read("rows", rows);
   std::vector<Cells> cells{{"row", ids, {}}};
-  if (names.rows) cells.push_back({"name", {}, names.rows(ids)});
+  if (auto texts = names.rows(ids); !texts.empty()) cells.push_back({"name", {}, std::move(texts)});
   for (const Column& column : read_columns(task, set, rows)) {
     at::ScalarType dtype = column.values.is_floating_point() ? at::kFloat : at::kLong;
     if (column.values.scalar_type() == at::kDouble && column.direction == 0) dtype = at::kDouble;
@@ -57,12 +56,6 @@ void append_lines(const std::vector<Cells>& columns, fmt::memory_buffer& text) {
 }
 
 }  // namespace
-
-std::string csv_text(const std::string& text) {
-  const std::string inert = text.find_first_of("=+-@\t\r") == 0 ? "'" + text : text;
-  if (inert.find_first_of(",;\"\t\r\n") == std::string::npos) return inert;
-  return '"' + boost::replace_all_copy(inert, "\"", "\"\"") + '"';
-}
 
 void write_table(const std::filesystem::path& path, const Task& task, const SetArrays& set,
                  const Names& names, const Shape& positions) {
@@ -101,14 +94,6 @@ Json table_rows(const Task& task, const SetArrays& set, const Names& names,
     }
   }
   return rows;
-}
-
-std::vector<std::string> read_class_names(const std::filesystem::path& path) {
-  std::vector<std::string> lines;
-  boost::split(lines, File::read(path, "class names").text(), boost::is_any_of("\r\n"));
-  for (std::string& line : lines) boost::trim(line);
-  std::erase(lines, "");
-  return lines;
 }
 
 }  // namespace dropcast

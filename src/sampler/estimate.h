@@ -4,6 +4,9 @@
 
 namespace dropcast {
 
+/// With fewer stratified blocks than this, their spread says too little about the error.
+constexpr int64_t kLeastBlocks = 4;
+
 /// What all the samples say about some rows. The tensors are float64 [rows, features] unless noted.
 struct Estimate {
   at::Tensor mean;
@@ -12,13 +15,8 @@ struct Estimate {
   at::Tensor n_samples;    ///< [rows]
   at::Tensor log_density;  ///< [rows]: the log of the mean density, or undefined.
 
-  static Estimate of(const Moments& moments) {
-    const auto n = static_cast<double>(moments.n_samples);
-    const at::Tensor variance = moments.variance();
-    return {moments.mean(), variance, (variance / n).sqrt_(),
-            at::full({variance.size(0)}, n, variance.options()),
-            moments.log_sum.defined() ? moments.log_sum - std::log(n) : at::Tensor()};
-  }
+  /// `blocks` has the means of the whole blocks of `block_size` stratified samples, if any.
+  static Estimate of(const Moments& samples, const Moments& blocks = {}, int64_t block_size = 0);
 };
 
 }  // namespace dropcast

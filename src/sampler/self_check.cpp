@@ -3,18 +3,14 @@
 #include "support/errors.h"
 
 namespace dropcast {
-namespace {
 
-/// Relative to the size of `expected`. Infinities and NaN must be in the same places.
-double distance(const at::Tensor& actual, const at::Tensor& expected) {
+double relative_distance(const at::Tensor& actual, const at::Tensor& expected) {
   const at::Tensor a = actual.to(at::kDouble).flatten();
   const at::Tensor b = expected.to(at::kDouble).flatten();
   if (a.sizes() != b.sizes() || !a.isfinite().equal(b.isfinite())) return 1;
   const auto norm = [](const at::Tensor& x) { return x.nan_to_num(0, 0, 0).norm().item<double>(); };
   return norm(a - b) / (norm(b) + 1e-4);
 }
-
-}  // namespace
 
 void check_plan(const Plan& plan, const Tensors& examples, at::Device device, uint64_t seed) {
   const int64_t n_plain = plan.plain_batch.value_or(2);
@@ -29,16 +25,18 @@ void check_plan(const Plan& plan, const Tensors& examples, at::Device device, ui
       device, n_plain, 1, tile.first_sample + tile.n_samples - 1, seed, take_rows(ids, checked)};
   const Tensors plain = plan.plain.run(clone(take_rows(rows, checked)), last_sample);
   for (size_t i = 0; i < plain.size(); ++i) {
+    const PlannedOutput& output =
+        i < plan.outputs.size() ? plan.outputs[i] : plan.added_outputs[i - plan.outputs.size()];
     const at::Tensor actual =
         take_rows(planned[i].unflatten(0, {n_rows, tile.n_samples}).select(1, -1), checked);
-    const double error = distance(
-        actual, n_plain == 1 ? plain[i] : plan.outputs[i].layout.to_rows(plain[i], n_plain));
+    const double error = relative_distance(
+        actual, n_plain == 1 ? plain[i] : output.layout.to_rows(plain[i], n_plain));
     if (error > (plan.has_half_precision ? 0.1 : 2e-3)) {
       fail(
           "the planned program differs from the plain model by {:.2g}% in the output {}, so its "
           "results can't be trusted. Saving the model with dropcast.export may help; please "
           "report it either way",
-          100 * error, plan.outputs[i].name);
+          100 * error, output.name);
     }
   }
 }

@@ -4,6 +4,9 @@
 
 namespace dropcast {
 
+/// Relative to the size of `expected`. Infinities and NaN must be in the same places.
+double relative_distance(const at::Tensor& actual, const at::Tensor& expected);
+
 /// Draws a few samples of the first rows with the plan and with the plain graph, on the same
 /// masks, and throws if they differ.
 void check_plan(const Plan& plan, const Tensors& examples, at::Device device, uint64_t seed);

@@ -40,7 +40,9 @@ int64_t rows_per_step(const Plan& plan, const Workload& work, int n_dividing) {
                            plan.sampled_cost.flops * static_cast<double>(work.n_samples);
   const int64_t most_bytes =
       is_gpu ? std::min(work.gpu_bytes / 32, 256 * kMiB) : 4 * kMiB * work.n_threads;
-  const double most_flops = is_gpu ? 1e13 : 5e10 * work.n_threads;
+  // Rows of about one length are easier to find among many.
+  const double most_flops =
+      (is_gpu ? 1e13 : 5e10 * work.n_threads) * (work.sorts_by_length ? 32 : 1);
   return std::max<int64_t>(
       std::min<int64_t>(most_bytes / row_bytes, std::llround(most_flops / (row_flops + 1))), 1);
 }
@@ -56,7 +58,7 @@ Tiling choose_tiling(const Plan& plan, const Workload& work) {
   int64_t block = fits_block || n_items / unit >= kBlockSamples ? kBlockSamples : 1;
   if (plan.shares_work_in_tile && plan.sampled_cost.peak_bytes * unit <= kMiB) block = 64;
   tiling.tile_samples =
-      plan.takes_one_sample ? 1 : even_piece(work.n_samples, n_items / unit, block);
+      plan.takes_one_sample ? 1 : even_piece(work.run_samples, n_items / unit, block);
   tiling.tile_rows = whole_units(n_items / tiling.tile_samples, unit);
   tiling.shared_rows = whole_units(items_per_run(plan.shared_cost, work), unit);
   tiling.divides_shared = should_divide(plan, work);

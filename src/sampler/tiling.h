@@ -23,6 +23,8 @@ struct Workload {
   int64_t batch_rows = 0;  ///< As the user asked, or 0.
   int n_threads = 1;
   int group_size = 1;
+  int64_t run_samples = 1;  ///< The most that are drawn before the statistics are looked at.
+  bool sorts_by_length = false;
   int64_t gpu_bytes = 0;  ///< The card's total memory, or 0 on the CPU.
 };
 

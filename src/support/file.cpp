@@ -17,6 +17,10 @@
 namespace dropcast {
 namespace {
 
+std::string hexadecimal(XXH128_hash_t hash) {
+  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+}
+
 std::string last_error() { return std::generic_category().message(errno); }
 
 }  // namespace
@@ -75,7 +79,9 @@ std::string File::text_at(int64_t offset, int64_t n_bytes) const {
   return text;
 }
 
-std::string File::text() const { return text_at(text_at(0, 3) == "\xEF\xBB\xBF" ? 3 : 0, size()); }
+int64_t File::text_offset() const { return text_at(0, 3) == "\xEF\xBB\xBF" ? 3 : 0; }
+
+std::string File::text() const { return text_at(text_offset(), size()); }
 
 void File::write_at(int64_t offset, const void* data, int64_t n_bytes) const {
   for (int64_t done = 0; done < n_bytes;) {
@@ -112,8 +118,11 @@ std::string File::digest() const {
     read_at(offset, piece.data(), n_bytes);
     XXH3_128bits_update(&state, piece.data(), n_bytes);
   }
-  const XXH128_hash_t hash = XXH3_128bits_digest(&state);
-  return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
+  return hexadecimal(XXH3_128bits_digest(&state));
+}
+
+std::string digest_of(std::string_view bytes) {
+  return hexadecimal(XXH3_128bits(bytes.data(), bytes.size()));
 }
 
 void sync_folder(const std::filesystem::path& folder) {

@@ -28,6 +28,8 @@ class File {
   void read_at(int64_t offset, void* data, int64_t n_bytes) const;
   /// Up to `n_bytes` from `offset`; fewer where the file ends.
   std::string text_at(int64_t offset, int64_t n_bytes) const;
+  /// Where a UTF-8 file's text starts, past any byte-order mark.
+  int64_t text_offset() const;
   /// All of a UTF-8 file, without its byte-order mark.
   std::string text() const;
   void write_at(int64_t offset, const void* data, int64_t n_bytes) const;
@@ -45,6 +47,9 @@ class File {
   std::filesystem::path path_;
   int descriptor_;
 };
+
+/// As `File::digest`.
+std::string digest_of(std::string_view bytes);
 
 /// Makes the names in `folder` durable.
 void sync_folder(const std::filesystem::path& folder);

@@ -35,6 +35,15 @@ Tensors take_rows(const Tensors& tensors, Range rows) {
   return result;
 }
 
+at::Tensor pick_rows(const at::Tensor& tensor, const at::Tensor& positions) {
+  // Unlike index_select, indexing keeps channels-last.
+  return tensor.defined() ? tensor.index({positions}) : tensor;
+}
+
+Tensors pick_rows(const Tensors& tensors, const at::Tensor& positions) {
+  return collect(tensors, [&](const at::Tensor& tensor) { return pick_rows(tensor, positions); });
+}
+
 Tensors join_rows(const std::vector<Tensors>& pieces) {
   if (pieces.size() == 1) return pieces[0];
   Tensors result;

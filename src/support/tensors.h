@@ -30,6 +30,9 @@ Shape with_rows(int64_t n_rows, at::IntArrayRef shape);
 at::Tensor take_rows(const at::Tensor& tensor, Range rows);
 Tensors take_rows(const Tensors& tensors, Range rows);
 
+at::Tensor pick_rows(const at::Tensor& tensor, const at::Tensor& positions);
+Tensors pick_rows(const Tensors& tensors, const at::Tensor& positions);
+
 /// Concatenates each tensor of the pieces along axis 0.
 Tensors join_rows(const std::vector<Tensors>& pieces);
 

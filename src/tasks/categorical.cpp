@@ -38,29 +38,27 @@ class Categorical final : public Task {
     return {{"samples", classes_.stored_shape()}};
   }
 
-  Arrays finish(const Estimate& estimate, const at::Tensor& row_ids) const override {
-    const int64_t n_rows = row_ids.size(0);
+  Arrays finish(const Estimate& estimate, const Batch& batch) const override {
+    const int64_t n_rows = batch.row_ids.size(0);
     const auto stored = [&](const at::Tensor& all) {
       return all.narrow(1, 0, n_stored_).reshape(with_rows(n_rows, classes_.stored_shape()));
     };
     const at::Tensor mean = stored(estimate.mean).to(at::kFloat);
     const at::Tensor p = classes_.classes_last(mean);
-    check_probabilities(p, row_ids);
+    check_probabilities(p, batch.row_ids);
     const at::Tensor entropy = at::special_entr(p.to(at::kDouble).clamp_min_(0)).sum(-1);
     const at::Tensor expected =
         estimate.mean.narrow(1, n_stored_, classes_.n_units()).reshape(entropy.sizes());
     const at::Tensor information = (entropy - expected).clamp_min_(0).mul_(spreads(estimate));
     const auto [top, top_classes] = p.topk(2, -1);
     const at::Tensor margin = top.select(-1, 0) - top.select(-1, 1);
-    Arrays arrays{
-        {"mean", mean},
-        {"variance", stored(estimate.variance).to(at::kFloat)},
-        {"prediction", p.argmax(-1).to(is_segmentation_ ? at::kInt : at::kLong)},
-        {"entropy", entropy.to(at::kFloat)},
-        {"expected_entropy", (entropy - information).to(at::kFloat)},
-        {"mutual_information", information.to(at::kFloat)},
-        {"margin", margin},
-        {"standard_error", estimate.error.narrow(1, 0, n_stored_).amax(1).to(at::kFloat)}};
+    Arrays arrays{{"mean", mean},
+                  {"variance", stored(estimate.variance).to(at::kFloat)},
+                  {"prediction", p.argmax(-1).to(is_segmentation_ ? at::kInt : at::kLong)},
+                  {"entropy", entropy.to(at::kFloat)},
+                  {"expected_entropy", (entropy - information).to(at::kFloat)},
+                  {"mutual_information", information.to(at::kFloat)},
+                  {"margin", margin}};
     const at::Tensor error = stored(estimate.error);
     const at::Tensor margin_error =
         classes_.is_multi_label ? 2 * error
@@ -71,6 +69,11 @@ class Categorical final : public Task {
         estimate.mean.slice(1, n_stored_ + classes_.n_units()).reshape(p.sizes());
     arrays.push_back({"variation_ratio", (1 - votes.amax(-1)).to(at::kFloat)});
     return arrays;
+  }
+
+  at::Tensor ignorance() const override {
+    return at::cat({at::full({n_stored_}, 1.0 / static_cast<double>(classes_.n_classes)),
+                    at::full({classes_.n_units()}, std::log(classes_.n_classes))});
   }
 
   std::vector<std::string> scored_arrays() const override { return {"mean"}; }

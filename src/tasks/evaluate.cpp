@@ -24,16 +24,15 @@ Json score_ood(const Task& task, const SetArrays& main) {
   return result;
 }
 
-Json describe_errors(const SetArrays& set) {
+std::pair<double, double> mean_and_largest(const Source& source) {
   double sum = 0;
   double largest = 0;
-  for_each_chunk(set["standard_error"], [&](Range rows) {
-    const at::Tensor errors = set.read("standard_error", rows);
-    sum += errors.sum(at::kDouble).item<double>();
-    largest = std::max(largest, errors.max().item<double>());
+  for_each_chunk(source, [&](Range rows) {
+    const at::Tensor values = source.read(rows);
+    sum += values.sum(at::kDouble).item<double>();
+    largest = std::max(largest, values.max().item<double>());
   });
-  return {{"mean_standard_error", sum / static_cast<double>(set.n_rows())},
-          {"largest_standard_error", largest}};
+  return {sum / static_cast<double>(source.n_rows()), largest};
 }
 
 }  // namespace
@@ -47,7 +46,11 @@ Json evaluate(const Task& task, ArrayStore& store) {
       summary["plain_metrics"] = task.score(plain, main["labels"])["metrics"];
     }
   }
-  summary["convergence"] = describe_errors(main);
+  const auto [mean_error, largest_error] = mean_and_largest(main["standard_error"]);
+  summary["convergence"] = {{"mean_standard_error", mean_error},
+                            {"largest_standard_error", largest_error}};
+  if (main.has("n_samples"))
+    summary["convergence"]["mean_samples"] = mean_and_largest(main["n_samples"]).first;
   if (main.with_prefix(kOodPrefix).has("rows")) summary["ood"] = score_ood(task, main);
   task.conclude(main, summary);
   return summary;

@@ -9,6 +9,12 @@ std::unique_ptr<Task> make_classification(const TaskSettings& settings, const Pl
 std::unique_ptr<Task> make_segmentation(const TaskSettings& settings, const Plan& plan);
 std::unique_ptr<Task> make_regression(const TaskSettings& settings, const Plan& plan);
 
+std::unique_ptr<Task> make_qa(const TaskSettings& settings, const Plan& plan);
+
+/// For a plan with `added_outputs`.
+std::unique_ptr<Task> make_augmented(std::unique_ptr<Task> inner, const Plan& plan,
+                                     bool saves_samples);
+
 /// [rows, ...] as float64 [rows], by the mean over each row.
 inline at::Tensor row_means(const at::Tensor& rows) {
   return rows.reshape({rows.size(0), -1}).mean(1, false, at::kDouble);

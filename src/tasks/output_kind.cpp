@@ -26,7 +26,7 @@ bool keeps_kind(const std::string& name) {
                           "type_as",   "select",  "slice",     "narrow",     "index",   "expand",
                           "flip",      "mean",    "clamp",     "clamp_min",  "clip",    "cat",
                           "stack",     "split",   "chunk",     "unbind"}) ||
-         contains_any(name, {"upsample", "avg_pool"});
+         contains_any(name, {"upsample", "avg_pool", "undo_"});
 }
 
 OutputReading read_node(const Node& node, const std::vector<OutputReading>& inputs) {
@@ -65,7 +65,7 @@ OutputReading read_output_kind(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     std::vector<OutputReading> inputs;
     for (const ValueId value : content_inputs(node)) {
-      if (from_input[value] && (inputs.empty() || !node.is("index")))
+      if (from_input[value] && (inputs.empty() || !contains_any(node.op->name, {"index", "undo_"})))
         inputs.push_back(readings[value]);
     }
     for (const ValueId value : node.outputs) readings[value] = read_node(node, inputs);

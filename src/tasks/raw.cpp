@@ -43,15 +43,15 @@ class Raw final : public Task {
     return arrays;
   }
 
-  Arrays finish(const Estimate& estimate, const at::Tensor& row_ids) const override {
-    Arrays arrays{{"standard_error", estimate.error.amax(1).to(dtype_)}};
+  Arrays finish(const Estimate& estimate, const Batch& batch) const override {
+    Arrays arrays;
     int64_t offset = 0;
     for (size_t i = 0; i < outputs_.size(); ++i) {
       const int64_t n_values = c10::multiply_integers(outputs_[i].row_shape);
       const auto part = [&](const at::Tensor& all) {
         return all.narrow(1, offset, n_values)
             .to(result_dtype(outputs_[i].dtype))
-            .reshape(with_rows(row_ids.size(0), outputs_[i].row_shape));
+            .reshape(with_rows(batch.row_ids.size(0), outputs_[i].row_shape));
       };
       arrays.push_back({"mean" + suffixes_[i], part(estimate.mean)});
       arrays.push_back({"variance" + suffixes_[i], part(estimate.variance)});
@@ -60,7 +60,7 @@ class Raw final : public Task {
     return arrays;
   }
 
-  std::vector<std::string> scored_arrays() const override { return {}; }
+  int64_t n_judged() const override { return count_saved(*this); }
 
   Columns columns(const SetArrays& set, Range rows) const override {
     Columns columns;
@@ -70,7 +70,6 @@ class Raw final : public Task {
   }
 
   std::vector<std::string> scores() const override { return {"variance"}; }
-  Json score(const SetArrays& /*set*/, const Source& /*labels*/) const override { return {}; }
 
   void conclude(const SetArrays& /*main*/, Json& summary) const override {
     for (size_t i = 0; i < outputs_.size(); ++i) {

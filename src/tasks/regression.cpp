@@ -66,14 +66,14 @@ class Regression final : public Task {
     return {{"samples", shape_}};
   }
 
-  Arrays finish(const Estimate& estimate, const at::Tensor& row_ids) const override {
+  Arrays finish(const Estimate& estimate, const Batch& batch) const override {
     const int64_t n = c10::multiply_integers(shape_);
     const auto part = [&](const at::Tensor& all, int64_t index) {
-      return all.narrow(1, index * n, n).to(dtype_).reshape(with_rows(row_ids.size(0), shape_));
+      return all.narrow(1, index * n, n)
+          .to(dtype_)
+          .reshape(with_rows(batch.row_ids.size(0), shape_));
     };
-    Arrays arrays{{"mean", part(estimate.mean, 0)},
-                  {"variance", part(estimate.variance, 0)},
-                  {"standard_error", estimate.error.narrow(1, 0, n).amax(1).to(dtype_)}};
+    Arrays arrays{{"mean", part(estimate.mean, 0)}, {"variance", part(estimate.variance, 0)}};
     if (has_noise()) arrays.push_back({"aleatoric_variance", part(estimate.mean, 1)});
     if (estimate.log_density.defined()) {
       arrays.push_back({"label_quantile", part(estimate.mean, 2)});

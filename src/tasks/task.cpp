@@ -16,6 +16,7 @@ const std::map<std::string, MakeTask>& tasks() {
       {"classification", make_classification},
       {"regression", make_regression},
       {"segmentation", make_segmentation},
+      {"qa", make_qa},
   };
   return table;
 }
@@ -28,14 +29,22 @@ Shape without_ones(at::IntArrayRef shape) {
 
 }  // namespace
 
-std::unique_ptr<Task> make_task(const TaskSettings& settings, const Plan& plan) {
+std::unique_ptr<Task> make_task(const Settings& settings, const Plan& plan) {
   for (const PlannedOutput& output : plan.outputs) {
     if (at::isComplexType(output.dtype) || c10::multiply_integers(output.row_shape) == 0) {
       refuse("the model's output {} is complex or empty. Choose another with --output",
              output.name);
     }
   }
-  return tasks().at(settings.name)(settings, plan);
+  std::unique_ptr<Task> task = tasks().at(settings.task.name)(settings.task, plan);
+  return plan.added_outputs.empty() ? std::move(task)
+                                    : make_augmented(std::move(task), plan, settings.save_samples);
+}
+
+int64_t count_saved(const Task& task) {
+  int64_t n_values = 0;
+  for (const auto& array : task.samples()) n_values += c10::multiply_integers(array.second);
+  return n_values;
 }
 
 std::vector<std::string> task_names() {

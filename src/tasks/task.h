@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "data/array_store.h"
+#include "data/inputs.h"
 #include "dropcast/settings.h"
 #include "plan/plan.h"
 #include "sampler/estimate.h"
@@ -17,6 +18,9 @@ using Json = nlohmann::ordered_json;
 
 /// Before its log is taken, a probability is raised to this, the smallest normal float.
 constexpr float kLeastProbability = std::numeric_limits<float>::min();
+
+/// The report shows this many of the least certain rows.
+constexpr int64_t kReportedRows = 24;
 
 /// One array of the results, for some rows.
 struct Array {
@@ -55,29 +59,42 @@ class Task {
  public:
   virtual ~Task() = default;
 
+  /// Refuses a main set of this size, if the task knows better.
+  virtual void check_rows(int64_t /*n_rows*/) const {}
   /// As a `LabelCheck`.
   virtual at::Tensor check_labels(const at::Tensor& labels, const at::Tensor& row_ids) const = 0;
   /// As a `FeatureMap`. The features that `samples` names come first.
   virtual Features features(const Tensors& outputs, const at::Tensor& labels) const = 0;
   /// The name and row shape of each array that `--save-samples` writes.
   virtual std::vector<std::pair<std::string, Shape>> samples() const = 0;
-  /// The arrays to store. `row_ids` are for refusals.
-  virtual Arrays finish(const Estimate& estimate, const at::Tensor& row_ids) const = 0;
+  /// How many of the features, the first, a row's standard error is taken over.
+  virtual int64_t n_judged() const { return c10::multiply_integers(samples()[0].second); }
+  /// Whether it makes no use of the outputs at padded positions.
+  virtual bool ignores_padding() const { return false; }
+  /// [features]: their mean where there is no evidence at all. For tasks on pixels.
+  virtual at::Tensor ignorance() const { return {}; }
+  /// The arrays to store for the batch.
+  virtual Arrays finish(const Estimate& estimate, const Batch& batch) const = 0;
   /// Those of them that `score` needs, which are all that is stored of the plain pass.
-  virtual std::vector<std::string> scored_arrays() const = 0;
+  virtual std::vector<std::string> scored_arrays() const { return {}; }
 
   virtual Columns columns(const SetArrays& set, Range rows) const = 0;
   /// The columns that score uncertainty. The first ranks rows by default.
   virtual std::vector<std::string> scores() const = 0;
   /// "metrics", and "curves" for the report.
-  virtual Json score(const SetArrays& set, const Source& labels) const = 0;
+  virtual Json score(const SetArrays& /*set*/, const Source& /*labels*/) const {
+    return Json::object();
+  }
   /// Adds to the summary what else the task knows, and stores what calibration gives.
   virtual void conclude(const SetArrays& main, Json& summary) const = 0;
 };
 
 /// Refuses a model whose outputs don't suit the task.
-std::unique_ptr<Task> make_task(const TaskSettings& settings, const Plan& plan);
+std::unique_ptr<Task> make_task(const Settings& settings, const Plan& plan);
 std::vector<std::string> task_names();
+
+/// The values in all of `Task::samples`, for one sample of one row.
+int64_t count_saved(const Task& task);
 
 /// The one output of the plan, as floats.
 const PlannedOutput& only_output(const Plan& plan, const std::string& task);

@@ -1,0 +1,17 @@
+#pragma once
+
+// One reader for each format, in a file of its own, and listed in source.cpp.
+
+#include "data/source.h"
+#include "support/file.h"
+
+namespace dropcast {
+
+using FilePtr = std::shared_ptr<const File>;
+using Reader = std::unique_ptr<Source>(const FilePtr&, const Location&, const ReadRequest&);
+
+Reader open_npy, open_npz, open_torch_save, open_safetensors, open_hdf5, open_image, open_table;
+
+std::unique_ptr<Source> open_image_folder(const Location& location, const ReadRequest& request);
+
+}  // namespace dropcast

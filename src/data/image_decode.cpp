@@ -1,0 +1,121 @@
+#include "data/image_decode.h"
+
+#include <c10/util/ScopeExit.h>
+#include <png.h>
+#include <turbojpeg.h>
+
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+bool is_png(const File& file) { return file.text_at(0, 4) == "\x89PNG"; }
+
+[[noreturn]] void refuse_image(const File& file, std::string_view cause) {
+  refuse("the image {} is corrupt: {}", file.path().string(), cause);
+}
+
+at::Tensor new_pixels(const File& file, int64_t height, int64_t width, int64_t n_channels) {
+  constexpr int64_t kMostPixels = 1 << 28;
+  // Neither format packs pixels as tightly as this.
+  constexpr int64_t kMostPerByte = 10'000;
+  if (height * width > std::min(kMostPixels, file.size() * kMostPerByte)) {
+    refuse(
+        "the image {} claims {} x {} pixels, more than its bytes can hold or than the limit of {}",
+        file.path().string(), width, height, kMostPixels);
+  }
+  return at::empty({height, width, n_channels}, at::kByte);
+}
+
+at::Tensor decode_jpeg(const File& file) {
+  const std::string text = file.text_at(0, file.size());
+  const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
+  const std::unique_ptr<void, int (*)(tjhandle)> decoder(tjInitDecompress(), tjDestroy);
+  // Like PIL, it lets oddities pass, but not an image whose end is missing.
+  const auto check = [&](int status) {
+    const std::string_view message = tjGetErrorStr2(decoder.get());
+    if (status != 0 && (tjGetErrorCode(decoder.get()) == TJERR_FATAL ||
+                        message.find("remature end") != std::string_view::npos)) {
+      refuse_image(file, message);
+    }
+  };
+  int width = 0;
+  int height = 0;
+  int sampling = 0;
+  int colours = 0;
+  // It also fails for an unusual chroma sampling, which does not hinder decoding.
+  tjDecompressHeader3(decoder.get(), bytes, text.size(), &width, &height, &sampling, &colours);
+  if (width <= 0 || height <= 0) refuse_image(file, "it has no JPEG or PNG header");
+  const bool is_cmyk = colours == TJCS_CMYK || colours == TJCS_YCCK;
+  at::Tensor pixels = new_pixels(file, height, width, is_cmyk ? 4 : 3);
+  check(tjDecompress2(decoder.get(), bytes, text.size(), pixels.data_ptr<uint8_t>(), width, 0,
+                      height, is_cmyk ? TJPF_CMYK : TJPF_RGB, TJFLAG_ACCURATEDCT));
+  if (!is_cmyk) return pixels;
+  // JPEG stores the inks inverted.
+  return (pixels.narrow(2, 0, 3).to(at::kFloat) * pixels.narrow(2, 3, 1) / 255)
+      .round()
+      .to(at::kByte);
+}
+
+/// libpng's handlers must not return. Its code has no state to clean up but what is destroyed here,
+/// so they throw.
+at::Tensor decode_png(const File& file, bool is_mask) {
+  struct Input {
+    const File& file;
+    std::string bytes;
+    size_t position;
+  } input{file, file.text_at(0, file.size()), 0};
+  const auto on_error = [](png_structp png, const char* message) {
+    refuse_image(static_cast<Input*>(png_get_error_ptr(png))->file, message);
+  };
+  png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, &input, on_error,
+                                           [](png_structp, const char*) {});
+  png_infop info = png_create_info_struct(png);
+  const auto destroy = c10::make_scope_exit([&] { png_destroy_read_struct(&png, &info, nullptr); });
+  png_set_read_fn(png, &input, [](png_structp self, png_bytep data, size_t n_bytes) {
+    auto& from = *static_cast<Input*>(png_get_io_ptr(self));
+    if (from.bytes.copy(reinterpret_cast<char*>(data), n_bytes, from.position) < n_bytes)
+      png_error(self, "it is cut short");
+    from.position += n_bytes;
+  });
+  png_read_info(png, info);
+  if (png_get_bit_depth(png, info) == 16 &&
+      (is_mask || png_get_color_type(png, info) == PNG_COLOR_TYPE_GRAY)) {
+    refuse("the image {} has 16-bit grey values, whose range is not guessed. Save them as an array",
+           file.path().string());
+  }
+  if (is_mask) {
+    png_set_packing(png);
+  } else {
+    png_set_expand(png);
+    png_set_strip_16(png);
+    png_set_gray_to_rgb(png);
+  }
+  png_set_strip_alpha(png);
+  png_set_interlace_handling(png);
+  png_read_update_info(png, info);
+  at::Tensor pixels = new_pixels(file, png_get_image_height(png, info),
+                                 png_get_image_width(png, info), png_get_channels(png, info));
+  std::vector<png_bytep> lines(pixels.size(0));
+  for (int64_t y = 0; y < pixels.size(0); ++y)
+    lines[y] = pixels.data_ptr<uint8_t>() + y * pixels.stride(0);
+  png_read_image(png, lines.data());
+  return pixels;
+}
+
+}  // namespace
+
+bool is_image(const File& file) { return is_png(file) || file.text_at(0, 3) == "\xFF\xD8\xFF"; }
+
+at::Tensor decode_colours(const File& file) {
+  return is_png(file) ? decode_png(file, false) : decode_jpeg(file);
+}
+
+at::Tensor decode_mask(const File& file) {
+  at::Tensor mask = is_png(file) ? decode_png(file, true) : at::Tensor();
+  if (!mask.defined() || mask.size(2) != 1)
+    refuse("the mask {} must be a grey or palette PNG of class numbers", file.path().string());
+  return mask;
+}
+
+}  // namespace dropcast

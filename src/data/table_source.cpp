@@ -1,0 +1,163 @@
+// Some columns of a table, as numbers.
+
+#include <boost/algorithm/string.hpp>
+#include <map>
+
+#include "data/formats.h"
+#include "data/table_text.h"
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+class Table final : public Source {
+ public:
+  Table(FilePtr file, const Location& location, const ReadRequest& request)
+      : file_(std::move(file)), outline_(read_table_outline(*file_, request.settings.header)) {
+    if (!request.settings.id_column.empty() && request.role == "input") {
+      id_column_ = find_column(request.settings.id_column);
+    } else if (outline_.has_index) {
+      id_column_ = 0;
+    }
+    choose_columns(location.key, request);
+    for (const std::string& name : request.class_names) classes_.emplace(name, classes_.size());
+    index_rows();
+  }
+
+  const Shape& shape() const override { return shape_; }
+  at::ScalarType dtype() const override { return at::kDouble; }
+  bool is_flat() const override { return true; }
+  std::string digest() const override {
+    return fmt::format("{} {} {}", file_->digest(), outline_.first_row.line, columns_);
+  }
+
+  at::Tensor read(Range rows) const override {
+    at::Tensor values = at::empty({rows.size(), shape_[1]}, at::kDouble);
+    auto* next = values.data_ptr<double>();
+    for_each_row(rows, [&](const std::vector<std::string_view>& cells, int64_t line) {
+      for (const size_t column : columns_) *next++ = to_number(cells[column], line, column);
+    });
+    return values;
+  }
+
+  std::vector<std::string> row_names(Range rows) const override {
+    std::vector<std::string> names;
+    if (!id_column_) return names;
+    for_each_row(rows, [&](const auto& cells, int64_t /*line*/) {
+      names.push_back(cell_text(cells[*id_column_]));
+    });
+    return names;
+  }
+
+ private:
+  static constexpr int64_t kIndexBytes = 1 << 16;
+
+  std::string path() const { return file_->path().string(); }
+
+  size_t find_column(const std::string& name) const {
+    for (const bool is_exact : {true, false}) {
+      const auto matches = [&](const std::string& other) {
+        return is_exact ? other == name : boost::iequals(other, name);
+      };
+      const auto n_found = std::ranges::count_if(outline_.names, matches);
+      if (n_found > 1) refuse("{} has several columns named {}", path(), name);
+      if (n_found == 1)
+        return std::ranges::find_if(outline_.names, matches) - outline_.names.begin();
+    }
+    refuse("{} has no column {:?}. It has: {}", path(), name, some_names(outline_.names));
+  }
+
+  /// "a,b,c", where an item may be a span, "a..c".
+  std::vector<size_t> find_columns(const std::string& list) const {
+    if (list.empty()) return {};
+    if (std::ranges::count(outline_.names, list) > 0) return {find_column(list)};
+    std::vector<std::string> items;
+    std::vector<size_t> columns;
+    for (const std::string& item : boost::split(items, list, boost::is_any_of(","))) {
+      const size_t dots =
+          std::ranges::count(outline_.names, item) > 0 ? std::string::npos : item.find("..");
+      const size_t first = find_column(boost::trim_copy(item.substr(0, dots)));
+      const size_t last = dots == std::string::npos ? first : find_column(item.substr(dots + 2));
+      for (size_t column = first; column <= last; ++column) columns.push_back(column);
+    }
+    return columns;
+  }
+
+  void choose_columns(const std::string& key, const ReadRequest& request) {
+    columns_ = find_columns(key);
+    const std::vector<size_t> taken = find_columns(request.taken_columns);
+    for (size_t column = 0; key.empty() && column < outline_.names.size(); ++column) {
+      const bool is_index = column == 0 && outline_.has_index;
+      // Excel may end every line with a separator.
+      const bool is_spare =
+          column > 0 && column + 1 == outline_.names.size() && outline_.names[column].empty();
+      if (!is_index && !is_spare && column != id_column_ && std::ranges::count(taken, column) == 0)
+        columns_.push_back(column);
+    }
+  }
+
+  void index_rows() {
+    int64_t n_rows = 0;
+    int64_t indexed = -kIndexBytes;
+    for (Records records(*file_, outline_.first_row); records.next(); ++n_rows) {
+      if (records.position().offset < indexed + kIndexBytes) continue;
+      starts_[n_rows] = records.position();
+      indexed = records.position().offset;
+    }
+    shape_ = {n_rows, std::ssize(columns_)};
+  }
+
+  template <typename Visit>
+  void for_each_row(Range rows, const Visit& visit) const {
+    const auto start = std::prev(starts_.upper_bound(rows.begin));
+    Records records(*file_, start->second);
+    std::vector<std::string_view> cells;
+    for (int64_t row = start->first; row < rows.end; ++row) {
+      if (!records.next()) refuse("{} has changed while it was being read", path());
+      if (row < rows.begin) continue;
+      outline_.dialect.split(records.text(), cells);
+      if (cells.size() != outline_.names.size()) {
+        refuse("line {} of {} has {} cells, where the table has {} columns",
+               records.position().line, path(), cells.size(), outline_.names.size());
+      }
+      visit(cells, records.position().line);
+    }
+  }
+
+  double to_number(std::string_view cell, int64_t line, size_t column) const {
+    if (!classes_.empty()) {
+      if (const auto named = classes_.find(cell_text(cell));
+          named != classes_.end() && !outline_.dialect.number(cell))
+        return named->second;
+    }
+    if (const auto number = outline_.dialect.number(cell)) return *number;
+    const std::string& name = outline_.names[column];
+    refuse("line {}, column {}{} of {} is {}", line, column + 1,
+           name == std::to_string(column) ? "" : " (" + name + ")", path(),
+           cell.empty() ? "empty" : fmt::format("{:?}, not a number", cell.substr(0, 40)));
+  }
+
+  FilePtr file_;
+  TableOutline outline_;
+  std::optional<size_t> id_column_;
+  std::vector<size_t> columns_;
+  std::map<std::string, int> classes_;
+  std::map<int64_t, TextPosition> starts_;  ///< Of some rows, to begin reading from.
+  Shape shape_;
+};
+
+}  // namespace
+
+std::unique_ptr<Source> open_table(const FilePtr& file, const Location& location,
+                                   const ReadRequest& request) {
+  if (file->text_at(0, 4096).find('\0') != std::string::npos) {
+    refuse(
+        "the {} file {} is in no format that dropcast reads: .npy, .npz, .safetensors, torch.save, "
+        "HDF5, JPEG, PNG, "
+        "or a table in UTF-8 (not UTF-16)",
+        request.role, location.path.string());
+  }
+  return std::make_unique<Table>(file, location, request);
+}
+
+}  // namespace dropcast

@@ -1,0 +1,66 @@
+#pragma once
+
+// The text of a CSV, TSV or `numpy.savetxt` table: its records, their cells, and its dialect.
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "support/file.h"
+
+namespace dropcast {
+
+/// Where a record starts. Lines count from 1.
+struct TextPosition {
+  int64_t offset = 0;
+  int64_t line = 1;
+};
+
+/// Reads records in order, passing over blank ones. A quoted cell may span lines.
+class Records {
+ public:
+  Records(const File& file, TextPosition start)
+      : file_(file), next_(start), buffer_offset_(start.offset) {}
+
+  /// False at the end of the file.
+  bool next();
+  /// Valid until the next call.
+  std::string_view text() const { return text_; }
+  TextPosition position() const { return position_; }
+
+ private:
+  bool read_record();
+
+  const File& file_;
+  TextPosition position_;
+  TextPosition next_;
+  int64_t buffer_offset_;
+  std::string buffer_;
+  std::string_view text_;
+};
+
+struct Dialect {
+  char separator = ',';  ///< A space stands for any run of blanks.
+  bool has_decimal_comma = false;
+
+  /// The cells, without the blanks and quotes around them.
+  void split(std::string_view record, std::vector<std::string_view>& cells) const;
+  /// None unless the cell is one finite number, True or False.
+  std::optional<double> number(std::string_view cell) const;
+};
+
+/// A cell's text with its doubled quotes undone.
+std::string cell_text(std::string_view cell);
+
+struct TableOutline {
+  Dialect dialect;
+  std::vector<std::string> names;  ///< One for each column. Their numbers from 0, without a header.
+  bool has_index = false;          ///< The first column is one that pandas or R added.
+  TextPosition first_row;
+};
+
+/// Works out the layout from the first records. `header` is "auto", "yes" or "no".
+TableOutline read_table_outline(const File& file, const std::string& header);
+
+}  // namespace dropcast
