@@ -23,13 +23,23 @@ def element_ids(row_shape):
     return ids
 
 
-def keep_masks(seed, site, rate, n_samples, rows, row_shape):
-    """Booleans [samples, rows, ...]."""
+def draws(seed, site, n_samples, rows, row_shape, stream=0):
+    """16-bit numbers [samples, rows, ...]."""
     key = philox((site, 0, 0, 0), (seed & LOW, seed >> 32))[:2]
     ids = element_ids(row_shape)
-    masks = np.empty((n_samples, len(rows), *row_shape), bool)
+    result = np.empty((n_samples, len(rows), *row_shape), np.int64)
     for sample in range(n_samples):
         for position, row in enumerate(rows):
-            word = philox((ids & LOW, ids >> 32, row, sample // 8), key)[sample % 8 // 2]
-            masks[sample, position] = (word >> 16 * (sample % 2)) & 0xFFFF >= round(rate * 65536)
-    return masks
+            words = philox((ids & LOW, ids >> 32, row, sample // 8 | stream << 31), key)
+            result[sample, position] = (words[sample % 8 // 2] >> 16 * (sample % 2)) & 0xFFFF
+    return result
+
+
+def keep_masks(seed, site, rate, *sizes):
+    return draws(seed, site, *sizes) >= round(rate * 65536)
+
+
+def uniforms(seed, site, *sizes):
+    return (
+        (draws(seed, site, *sizes) << 7 | draws(seed, site, *sizes, stream=1) >> 9) + 0.5
+    ) / 2**23

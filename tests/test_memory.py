@@ -1,0 +1,38 @@
+"""Resident memory is flat in the rows and in the samples."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from harness import command, mlp
+
+# A child's peak starts from its parent's, so the parent must be small.
+MEASURE = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
+def peak_kb(lab, *arguments, ranks=1):
+    start = [sys.executable, "-S", "-c", MEASURE, *command(*lab.arguments(*arguments), ranks=ranks)]
+    return int(subprocess.run(start, capture_output=True, check=True).stdout)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ten_times_the_rows(lab, ranks):
+    model = lab.export(mlp(400), torch.ones(2, 400))
+    options = ["--task", "classification", "--samples", 8, "--save-samples"]
+    few, many = (
+        peak_kb(lab, model, np.ones((n, 400), "float32"), *options, ranks=ranks)
+        for n in (10_000, 100_000)
+    )
+    assert many < 1.15 * few
+
+
+@pytest.mark.parametrize("options", [[], ["--save-samples"]])
+def test_a_thousand_times_the_samples(lab, small, options):
+    x = torch.randn(200, 12)
+    few, many = (peak_kb(lab, small, x, "--samples", n, *options, ranks=2) for n in (30, 30_000))
+    assert many < 1.15 * few

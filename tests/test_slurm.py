@@ -1,0 +1,144 @@
+"""The batch scripts on a real Slurm cluster of two nodes."""
+
+import os
+import shutil
+import subprocess
+import time
+
+import pytest
+import torch
+
+import dropcast
+from harness import PROGRAM, ROOT, assert_close
+
+CLUSTER = ROOT / "tests/slurm-cluster.sh"
+pytestmark = [
+    pytest.mark.skipif(
+        os.geteuid() != 0 or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "ip"))),
+        reason="the Slurm tests need root, slurmctld, slurmd, slurm-client and iproute2",
+    ),
+    pytest.mark.xdist_group("slurm"),
+]
+
+
+class Slurm:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self, *command, check=True):
+        start = list(map(str, (CLUSTER, "run", self.folder, *command)))
+        return subprocess.run(
+            start,
+            capture_output=True,
+            text=True,
+            timeout=200,
+            check=check,
+            stdin=subprocess.DEVNULL,
+        )
+
+    def submit(self, script, options, arguments, log):
+        return self(
+            "sbatch", "--parsable", f"--output={log}", *options, ROOT / "slurm" / script, *arguments
+        ).stdout.strip()
+
+    def wait(self, job, *states):
+        for _ in range(900):
+            facts = dict(
+                word.partition("=")[::2]
+                for word in self("scontrol", "show", "job", job).stdout.split()
+            )
+            if facts["JobState"] in (states or ("COMPLETED", "FAILED")):
+                return facts
+            time.sleep(0.2)
+        raise TimeoutError(facts)
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slurm")
+    try:
+        subprocess.run([CLUSTER, "up", folder], check=True, timeout=60)
+        yield Slurm(folder)
+    finally:
+        subprocess.run([CLUSTER, "down", folder], check=False)
+
+
+@pytest.mark.parametrize(
+    ("script", "launcher", "hosts"),
+    [
+        ("one-node.sbatch", "", 1),
+        ("multi-node.sbatch", "srun", 2),
+        ("multi-node.sbatch", "mpirun", 2),
+    ],
+)
+def test_a_batch_script_gives_the_result_of_one_rank(
+    lab, small, slurm, monkeypatch, script, launcher, hosts
+):
+    monkeypatch.setenv("DROPCAST_LAUNCHER", launcher)
+    x, out, log = torch.randn(40, 12), lab.folder / "with space", lab.path()
+    job = slurm.submit(script, ["--ntasks-per-node=2"], lab.arguments(small, x, out=out), log)
+    assert slurm.wait(job)["ExitCode"] == "0:0", log.read_text()
+    results = dropcast.Results(out)
+    assert_close(results.mean, lab.run(small, x).mean)
+    places = {(rank["host"], rank["local_rank"]) for rank in results.summary["ranks"]}
+    assert places == {(f"node{node + 1}", local) for node in range(hosts) for local in (0, 1)}
+
+
+def test_a_script_ends_with_the_status_of_its_job(lab, small, slurm):
+    log = lab.path()
+    job = slurm.submit("requeue.sbatch", ["--nodes=2"], lab.arguments(small, torch.ones(3, 5)), log)
+    assert slurm.wait(job)["ExitCode"] == "2:0"
+    assert log.read_text().count("dropcast: error:") == 1
+
+
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+def test_a_signalled_job_checkpoints_and_requeues_itself(lab, small, slurm, monkeypatch, launcher):
+    monkeypatch.setenv("DROPCAST_LAUNCHER", launcher)
+    x, out, log = torch.randn(4000, 12), lab.path(), lab.path()
+    options = ["--samples", 3000, "--batch-size", 10, "--threads", 1]
+    job = slurm.submit(
+        "requeue.sbatch",
+        ["--nodes=2"],
+        lab.arguments(small, x, *options, "--checkpoint-every", 0, out=out),
+        log,
+    )
+    while not (out / ".partial/checkpoint.json").exists():
+        assert slurm.wait(job, "RUNNING", "FAILED", "COMPLETED")["JobState"] == "RUNNING", (
+            log.read_text()
+        )
+    slurm("scancel", "--batch", "--signal=USR1", job)
+    assert slurm.wait(job, "PENDING", "COMPLETED", "FAILED")["Restarts"] == "1", log.read_text()
+    slurm("scontrol", "update", f"jobid={job}", "StartTime=now")
+    assert slurm.wait(job)["ExitCode"] == "0:0", log.read_text()
+    results = dropcast.Results(out)
+    assert results.summary["resumed_from_row"] > 0
+    assert results.mean.tobytes() == lab.run(small, x, *options, ranks=2).mean.tobytes()
+    assert "stopped on request" in log.read_text()
+
+
+def test_the_scaling_sweep(lab, small, slurm):
+    study, log = lab.path(), lab.path()
+    arguments = [
+        "strong",
+        study,
+        "--model",
+        small,
+        "--input",
+        lab.array(torch.randn(50, 12)),
+        "--samples",
+        2,
+    ]
+    job = slurm.submit("scaling.sbatch", ["--nodes=2", "--ntasks-per-node=2"], arguments, log)
+    assert slurm.wait(job)["ExitCode"] == "0:0", log.read_text()
+    assert [
+        line.split(",")[0] for line in (study / "scaling.csv").read_text().split("\n")[1:-1]
+    ] == ["1", "2", "4"]
+    assert "the split changes" in log.read_text()
+
+
+def test_srun_without_pmix_is_refused(slurm):
+    process = slurm(
+        "srun", "--mpi=none", "--nodes=2", "--ntasks=2", PROGRAM, "devices", check=False
+    )
+    assert process.returncode == 2
+    assert process.stderr.count("--mpi=pmix") == 1
