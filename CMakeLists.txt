@@ -47,7 +47,7 @@ set_source_files_properties(${vector_sources} PROPERTIES
   COMPILE_DEFINITIONS "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX3_ZEN4|HWY_AVX3_SPR|HWY_AVX10_2|HWY_ALL_SVE)"
   COMPILE_OPTIONS -O3 SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 
-add_executable(dropcast_program src/cli/main.cpp src/cli/options.cpp)
+add_executable(dropcast_program src/cli/allocator.cpp src/cli/main.cpp src/cli/options.cpp)
 set_target_properties(dropcast_program PROPERTIES OUTPUT_NAME dropcast)
 target_link_libraries(dropcast_program PRIVATE dropcast_core Boost::program_options)
 

@@ -23,8 +23,8 @@ trap 'was_signalled=1; kill -USR1 "$job"' USR1
 while kill -0 "$job" 2>/dev/null; do wait "$job" || true; done
 wait "$job" && status=0 || status=$?
 
-# 138 is the signal itself, arriving before dropcast had started.
-if ((status == 75)) || [[ -n $was_signalled && $status == 138 ]]; then
+# The signal kills a launcher that has only just started, and srun may kill ranks as others exit.
+if ((status == 75)) || [[ -n $was_signalled && $status -gt 128 ]]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

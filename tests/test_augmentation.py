@@ -117,9 +117,9 @@ def test_segmentation_undoes_the_geometry_and_counts_what_was_seen(lab, same):
     assert results.summary["metrics"]["miou"] == results.summary["plain_metrics"]["miou"] == 1
     single = lab.run(same, X, *options, "--samples", 1)
     assert (single.mean.transpose(0, 2, 3, 1)[single.n_seen == 0] == np.float32(1 / 3)).all()
+    # Turning to the nearest pixel and back may land on a neighbour.
     smooth = torch.linspace(0, 1, 16).expand(2, 3, 12, 16) * torch.tensor([1, -1, 0]).view(3, 1, 1)
-    assert_close(
-        lab.run(same, smooth, "--task", "segmentation", "--augment=rotate:60").mean,
-        smooth.softmax(1),
-        0.03,
-    )
+    turned = lab.run(same, smooth, "--task", "segmentation", "--augment=rotate:60")
+    one_pixel = smooth.softmax(1).diff().abs().max().item()
+    np.testing.assert_allclose(turned.mean, smooth.softmax(1), atol=2 * one_pixel)
+    assert np.abs(turned.mean - smooth.softmax(1).numpy()).mean() < one_pixel / 10

@@ -187,9 +187,8 @@ def test_sampled_answers_are_the_same_on_any_ranks(lab):
         assert_close(divided.mean, results.samples.mean(0))
     # The first question has one window: its agreement is the share of samples with its best span.
     inside = results.labels[0, :, 0] >= 0
-    spans = np.triu(
-        results.samples[:, 0, 0, inside, None] * results.samples[:, 0, 1, None, inside]
-    ).reshape(8, -1)
+    starts, ends = results.samples[:, 0][..., inside].transpose(1, 0, 2)
+    spans = np.triu(starts[:, :, None] * ends[:, None]).reshape(8, -1)
     averaged = np.triu(np.outer(*results.mean[0][:, inside]))
     with open(results.folder / "predictions.csv", encoding="utf-8") as file:
         first = next(csv.DictReader(file))

@@ -108,6 +108,7 @@ def test_a_signalled_job_checkpoints_and_requeues_itself(lab, small, slurm, monk
         )
     slurm("scancel", "--batch", "--signal=USR1", job)
     assert slurm.wait(job, "PENDING", "COMPLETED", "FAILED")["Restarts"] == "1", log.read_text()
+    time.sleep(3)  # The nodes refuse a job in the second in which they ended it.
     slurm("scontrol", "update", f"jobid={job}", "StartTime=now")
     assert slurm.wait(job)["ExitCode"] == "0:0", log.read_text()
     results = dropcast.Results(out)

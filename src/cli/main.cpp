@@ -1,7 +1,9 @@
-#include <malloc.h>
+#include <sys/auxv.h>
+#include <unistd.h>
 
 #include <csignal>
 
+#include "cli/allocator.h"
 #include "cli/options.h"
 #include "job/job.h"
 #include "results/report.h"
@@ -13,6 +15,20 @@ namespace {
 
 std::atomic<bool> wants_to_stop = false;
 
+/// UCX, which LibTorch and MPI may load, spends half a second patching libc as it is loaded, unless
+/// a variable says not to. One node has no use for that. This runs before any library's own
+/// start-up, and the process must start again for the variable to last.
+void restart_with_settings(int /*n_arguments*/, char** arguments, char** variables) {
+  environ = variables;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  if (tune_for_one_node())
+    ::execv(reinterpret_cast<const char*>(::getauxval(AT_EXECFN)), arguments);
+}
+
+#ifndef __SANITIZE_THREAD__
+[[gnu::used, gnu::section(".preinit_array")]] const auto kBeforeLibraries = &restart_with_settings;
+#endif
+
 void prepare_process() {
   struct sigaction on_request {};
   on_request.sa_handler = [](int /*signal*/) { wants_to_stop = true; };
@@ -21,9 +37,7 @@ void prepare_process() {
   // A limit on file size then shows as a failed write, and a closed log does not end the job.
   std::signal(SIGXFSZ, SIG_IGN);
   std::signal(SIGPIPE, SIG_IGN);
-  // Tiles come and go at the same sizes. Fresh pages for each would cost more than most kernels.
-  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  use_compact_allocator();
 }
 
 /// Runs `work`. If it throws, the rank that `speaks` prints why.

@@ -223,7 +223,7 @@ po::options_description rank_options(Settings& s) {
       ("split", value(s.split, "WHAT"), "What the ranks divide: samples or rows")
       ("transport", value(s.transport, "NAME"), "auto, nccl or mpi")
       ("batch-size", count_value(s.batch_size, "--batch-size"), "Rows in a step (automatic)")
-      ("workers", po::value<int>()->value_name("N")->notifier([&s](int n) { s.workers = n; }), "Threads that read ahead (as many as --threads)")
+      ("workers", po::value<int>()->value_name("N")->notifier([&s](int n) { s.workers = n; }), "Threads that read and decode ahead (automatic)")
       ("timeout", value(s.timeout_s, "SECONDS"), "A rank that is frozen for this long ends the job");
   return options;
 }

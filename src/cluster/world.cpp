@@ -27,13 +27,19 @@ bool is_on_one_node() {
 
 }  // namespace
 
-MpiSession::MpiSession() {
-  // Open MPI spends over a second looking for networks that one node does not need.
-  if (is_on_one_node()) {
+// Open MPI spends over a second looking for networks that one node does not need.
+bool tune_for_one_node() {
+  if (!is_on_one_node()) return false;
+  // A choice that the user has made stands whole.
+  if (!environment_number("OMPI_MCA_pml") && !environment_number("OMPI_MCA_btl")) {
     set_default_environment("OMPI_MCA_pml", "ob1");
     set_default_environment("OMPI_MCA_btl", "self,vader");
-    set_default_environment("UCX_MEM_EVENTS", "no");
   }
+  return set_default_environment("UCX_MEM_EVENTS", "no");
+}
+
+MpiSession::MpiSession() {
+  tune_for_one_node();
   int level = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
 }

@@ -10,6 +10,10 @@
 
 namespace dropcast {
 
+/// Sets variables that make MPI start quickly, if all ranks are on one node. Returns whether one is
+/// new that libraries read as they are loaded.
+bool tune_for_one_node();
+
 /// Starts MPI, and ends it with this object.
 class MpiSession {
  public:

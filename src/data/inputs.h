@@ -42,6 +42,10 @@ class Inputs {
   /// What the user calls the rows with these ids. Empty if they have no names.
   std::vector<std::string> row_names(const at::Tensor& ids) const;
   std::vector<std::string> class_names() const { return columns_.front().source->class_names(); }
+  /// Whether reading is work for the CPU, as for images and text.
+  bool needs_decoding() const {
+    return columns_[0].source->is_images() || columns_[0].source->is_flat();
+  }
   /// For each of `Batch::inputs`, its place among the model's inputs.
   Shape places() const;
   /// A hash of all the files and of the choice of rows.

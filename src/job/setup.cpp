@@ -80,6 +80,11 @@ Setup::Setup(const World& ranks, Settings given)
   find_start(model_digest);
 }
 
+int Setup::n_workers() const {
+  const bool decodes = dataset && dataset->main().needs_decoding();
+  return settings.workers.value_or(decodes ? std::min(placements[world.rank()].n_threads, 16) : 1);
+}
+
 void Setup::use_device() const {
   if (device.is_cuda()) use_gpu(device.index());
 }

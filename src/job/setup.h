@@ -48,7 +48,7 @@ struct Setup {
   bool is_finished = false;
 
   bool saves_samples() const { return settings.save_samples || settings.augment.saves_inputs; }
-  int n_workers() const { return settings.workers.value_or(placements[world.rank()].n_threads); }
+  int n_workers() const;
   bool is_leader() const { return group.rank() == 0; }
   Range samples() const { return grid.samples(world.rank(), settings.samples); }
   /// Whether the pass without dropout runs too, to be scored beside the samples.

@@ -38,8 +38,13 @@ int64_t rows_per_step(const Plan& plan, const Workload& work, int n_dividing) {
       work.input_row_bytes + plan.shared_cost.output_bytes + 16 * work.n_features;
   const double row_flops = plan.shared_cost.flops / n_dividing +
                            plan.sampled_cost.flops * static_cast<double>(work.n_samples);
+  // Several batches are in flight, so they stay small, unless large rows need more to fill a run.
+  const int64_t one_run =
+      items_per_run(plan.shared_cost, work) * work.n_threads * n_dividing * row_bytes;
   const int64_t most_bytes =
-      is_gpu ? std::min(work.gpu_bytes / 32, 256 * kMiB) : 4 * kMiB * work.n_threads;
+      is_gpu ? std::min(work.gpu_bytes / 32, 256 * kMiB)
+             : std::clamp(one_run, kMiB * work.n_threads,
+                          (row_bytes < kMiB / 8 ? 1 : 8) * kMiB * work.n_threads);
   // Rows of about one length are easier to find among many.
   const double most_flops =
       (is_gpu ? 1e13 : 5e10 * work.n_threads) * (work.sorts_by_length ? 32 : 1);

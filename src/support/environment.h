@@ -13,9 +13,9 @@ inline std::optional<int64_t> environment_number(const char* name) {
   return std::strtoll(text, nullptr, 10);
 }
 
-/// Sets the variable unless the user has.
-inline void set_default_environment(const char* name, const char* value) {
-  ::setenv(name, value, /*overwrite=*/0);
+/// Sets the variable unless the user has, and returns whether it did.
+inline bool set_default_environment(const char* name, const char* value) {
+  return std::getenv(name) == nullptr && ::setenv(name, value, /*overwrite=*/0) == 0;
 }
 // NOLINTEND(concurrency-mt-unsafe)
 
