@@ -61,3 +61,18 @@ if(has_open_mpi)
   set(DROPCAST_IS_OPEN_MPI ON)
 endif()
 configure_file(launch/dropcast-mpirun.in bin/dropcast-mpirun @ONLY)
+
+add_library(dropcast SHARED)
+add_library(dropcast::dropcast ALIAS dropcast)
+target_link_libraries(dropcast PRIVATE dropcast_core PUBLIC torch MPI::MPI_C)
+target_compile_features(dropcast PUBLIC cxx_std_20)
+target_compile_definitions(dropcast INTERFACE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+target_include_directories(dropcast PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
+
+include(cmake/install.cmake)
+
+if(DROPCAST_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -22,7 +22,9 @@ def statistics(sampler: Sampler, workload: Workload, x: Tensor) -> tuple[Tensor,
     return mean, (samples - mean).square().mean(0)
 
 
-def time_peer(sampler: Sampler, workload: Workload, rows: Tensor, batch_size: int) -> float:
+def time_peer(
+    sampler: Sampler, workload: Workload, rows: Tensor, batch_size: int, is_compiled: bool
+) -> float:
     # Two batches take turns, since Baal would remember a single one.
     batches = [rows[:batch_size], rows[:batch_size].flip(0) * 0.99]
 
@@ -30,7 +32,8 @@ def time_peer(sampler: Sampler, workload: Workload, rows: Tensor, batch_size: in
         batches.reverse()
         statistics(sampler, workload, batches[0])
 
-    one_batch()
+    if is_compiled:
+        one_batch()
     return best_seconds(one_batch, 0.3) / batch_size
 
 
@@ -41,9 +44,9 @@ def time_peers(model: Split, workload: Workload, rows: Tensor) -> dict[str, floa
         sampler = make(model, workload.n_samples)
         sizes = workload.batch_sizes
         if name in ("loop", "Baal"):  # These need many rows to hide their overhead.
-            sizes = sizes[-1:]
+            sizes = sizes[-1:] if min(best.values()) < 0.03 else sizes
         for size in sizes:
-            seconds = time_peer(sampler, workload, rows, size)
+            seconds = time_peer(sampler, workload, rows, size, name == "compiled")
             best[name] = min(best.get(name, seconds), seconds)
             if best[name] > 3 * min(best.values()) or seconds > 1.1 * best[name]:
                 break

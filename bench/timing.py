@@ -12,9 +12,9 @@ import dropcast
 
 
 def best_seconds(work: Callable[[], object], budget_s: float = 0.5) -> float:
-    """The shortest of at least two runs."""
+    """The shortest of at least two runs, or one run that is too long for warming up to matter."""
     times: list[float] = []
-    while len(times) < 2 or sum(times) < budget_s:
+    while sum(times) < (3 if len(times) < 2 else budget_s):
         start = time.perf_counter()
         work()
         if torch.cuda.is_available():

@@ -101,7 +101,7 @@ WORKLOADS = {
                                        L(1024, 128), D(.5), R(), L(128, 10)), batch_sizes=(2, 8, 32)),
     "tabular": Workload(lambda: Chain(D(.05), L(8, 50), R(), D(.05), L(50, 1)), 10_000, (8,), "regression",
                         (2, 10, 100), 100),
-    "head": Workload(resnet_head, 100, (3, 224, 224), batch_sizes=(2, 8)),
+    "head": Workload(resnet_head, 100, (3, 224, 224), batch_sizes=(1, 4)),
     "unet": Workload(UNet, 20, (1, 64, 64), "segmentation", (1, 4)),
 }
 # fmt: on

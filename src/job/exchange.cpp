@@ -13,7 +13,7 @@ Exchange::Exchange(const Setup& setup, Recorder* recorder, PhaseTimes& times)
       recorder_(recorder),
       times_(times),
       row_group_(setup.grid.row_group(setup.world.rank())),
-      readers_(setup.is_leader() ? setup.n_workers() : 0) {}
+      readers_(setup.is_leader() ? setup.n_workers() : 0, [&setup] { setup.use_device(); }) {}
 
 Range Exchange::positions(int64_t step, int row_group) const {
   return setup_.grid.batch(setup_.rows, setup_.sampling.tiling.batch_rows, step, row_group);
@@ -29,7 +29,10 @@ Batch Exchange::read_ahead(int64_t step) {
        ++next) {
     reads_.push_back(readers_.submit([this, next] {
       const auto timed = times_.measure(Phase::kReading);
-      return setup_.dataset->read(positions(next));
+      const Batch batch = setup_.dataset->read(positions(next));
+      return setup_.device.is_cuda()
+                 ? batch.map([](const at::Tensor& rows) { return rows.pin_memory(); })
+                 : batch;
     }));
   }
   Batch batch = reads_.front().get();
@@ -43,7 +46,7 @@ Batch Exchange::broadcast(int64_t step) {
   const Batch source = setup_.is_leader() ? read_ahead(step) : setup_.examples;
   const auto timed = times_.measure(Phase::kBroadcast);
   return source.map([&](const at::Tensor& rows) {
-    at::Tensor tensor = setup_.is_leader() ? rows.to(setup_.device)
+    at::Tensor tensor = setup_.is_leader() ? rows.to(setup_.device, /*non_blocking=*/true)
                                            : at::empty(with_rows(n_rows, rows.sizes().slice(1)),
                                                        rows.options().device(setup_.device));
     setup_.transport->broadcast(tensor);

@@ -59,8 +59,7 @@ std::string plan_text(const Plan& plan, int64_t n_samples) {
   text += sites_text(plan.sites);
   text += fmt::format("frozen norms: {}\n", plan.frozen_norms.size());
   for (const std::string& name : plan.frozen_norms) text += fmt::format("  {}\n", name);
-  const double shared = plan.shared_cost.flops;
-  const double sampled = plan.sampled_cost.flops;
+  const auto [shared, sampled] = plan.dense_flops;
   const double pass = std::max(shared + sampled, 1.0);
   text += fmt::format(
       "shared arithmetic: {:.1f}% of {:.3g} MFLOP a row, so {} samples cost {:.1f} plain passes\n",

@@ -124,6 +124,7 @@ void Setup::make_plan_and_task(const ModelFile& file, const Shape& places) {
            fmt::join(scores, ", "));
   }
   if (dataset) prepare_dataset();
+  check_draws(device);
   check_plan(plan, inputs, device, settings.seed);
   sampling.trimming = find_trimming(plan, specs, inputs, task->ignores_padding());
   // Only the rewritten weights are needed from here on.

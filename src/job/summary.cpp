@@ -33,8 +33,8 @@ Json describe_work(const Setup& setup) {
           {"tile_rows", setup.sampling.tiling.tile_rows},
           {"tile_samples", setup.sampling.tiling.tile_samples},
           {"padding_trimmed", setup.sampling.trimming.has_value()},
-          {"shared_flops_per_row", setup.plan.shared_cost.flops},
-          {"sampled_flops_per_row", setup.plan.sampled_cost.flops}};
+          {"shared_flops_per_row", setup.plan.dense_flops.first},
+          {"sampled_flops_per_row", setup.plan.dense_flops.second}};
 }
 
 void list_uncertain_rows(const Setup& setup, ArrayStore& store, Json& summary) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "model/frame.h"
+#include "plan/edit.h"
 
 namespace dropcast {
 namespace {
@@ -11,9 +12,7 @@ bool is_view(const Node& node) {
   return node.op->handle && node.op->handle->schema().returns().at(0).alias_info() != nullptr;
 }
 
-}  // namespace
-
-double node_flops(const Node& node, const Facts& facts) {
+double node_flops(const Graph& graph, const Node& node, const Facts& facts) {
   const auto n_results = static_cast<double>(facts[node.output()].numel());
   const auto arg = [&](size_t position) -> const Fact& { return facts[node.args[position].value]; };
   const auto size = [](const Fact& fact, int from_last) {
@@ -28,10 +27,13 @@ double node_flops(const Node& node, const Facts& facts) {
   }
   if (node.is_any({"addmm", "baddbmm"})) return 2 * n_results * size(arg(1), 1);
   if (node.is("scaled_dot_product_attention")) return 4 * n_results * size(arg(1), 2);
-  if ((name.starts_with("conv") || name == "_convolution") && arg(1).numel() > 0) {
+  if (name.starts_with("conv") || name == "_convolution") {
+    const at::Tensor constant = weight_of(graph, node.args[1]);
+    const Shape kernel = constant.defined() ? constant.sizes().vec() : arg(1).shape;
     const double n_outer =
         name.starts_with("conv_transpose") ? static_cast<double>(arg(0).numel()) : n_results;
-    return 2 * n_outer * static_cast<double>(arg(1).numel()) / static_cast<double>(arg(1).shape[0]);
+    return 2 * n_outer *
+           static_cast<double>(c10::multiply_integers(kernel.begin() + 1, kernel.end()));
   }
   if (!node.find_arg("params")) return n_results;
   double n_weights = 0;
@@ -40,6 +42,8 @@ double node_flops(const Node& node, const Facts& facts) {
   }
   return 2 * n_weights * n_results / size(facts[node.output()], 1);
 }
+
+}  // namespace
 
 Cost estimate_cost(const Graph& graph, const Facts& facts) {
   Cost cost;
@@ -50,7 +54,7 @@ Cost estimate_cost(const Graph& graph, const Facts& facts) {
   for (const ValueId input : graph.inputs) live_bytes += row_bytes(input);
   const Lifetimes lifetimes = find_lifetimes(graph);
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
-    cost.flops += node_flops(graph.nodes[i], facts) / static_cast<double>(facts.n_rows);
+    cost.flops += node_flops(graph, graph.nodes[i], facts) / static_cast<double>(facts.n_rows);
     for (const ValueId value : graph.nodes[i].outputs) live_bytes += row_bytes(value);
     cost.peak_bytes = std::max(cost.peak_bytes, live_bytes);
     for (const ValueId value : lifetimes[i]) live_bytes -= row_bytes(value);

@@ -12,8 +12,6 @@ struct Cost {
   int64_t output_bytes = 0;
 };
 
-double node_flops(const Node& node, const Facts& facts);
-
 /// For a graph whose values, bar those that only move rows, are in `facts`.
 Cost estimate_cost(const Graph& graph, const Facts& facts);
 

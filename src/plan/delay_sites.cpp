@@ -19,7 +19,8 @@ bool commutes(const Site& site, const Node& next, const Facts& facts) {
 
 }  // namespace
 
-Graph delay_sites(Graph graph, Facts& facts) {
+Graph delay_sites(const Graph& given, Facts& facts) {
+  Graph graph = given;
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
     if (!is_site(graph.nodes[i])) continue;
     const Node* user = Links(graph).only_user(graph.nodes[i].output());

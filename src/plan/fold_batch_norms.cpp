@@ -5,7 +5,7 @@
 
 namespace dropcast {
 
-Graph fold_batch_norms(const Graph& graph, const Tuning& tuning) {
+Graph fold_batch_norms(const Graph& graph, Facts& facts) {
   const Links links(graph);
   const auto is_known = [&](const Operand& operand) {
     return operand.is_none() || graph.weights.contains(operand.value);
@@ -25,7 +25,7 @@ Graph fold_batch_norms(const Graph& graph, const Tuning& tuning) {
       return false;
     }
     const at::Tensor weight = weight_of(graph, layer->args[1]);
-    const Fact& value = tuning.facts[layer->output()];
+    const Fact& value = facts[layer->output()];
     if (weight.element_size() < 4 || weight.dim() != std::ssize(value.shape) ||
         value.dtype != weight.scalar_type()) {
       return false;

@@ -119,7 +119,10 @@ Plan make_plan(const Model& whole, const Tensors& examples, const PlanRequest& r
                             });
   describe_outputs(plan, model.output_names, facts);
 
-  SplitGraph parts = split(delay_sites(plan.pure, facts), facts);
+  SplitGraph parts = split(plan.pure, facts);
+  plan.dense_flops = {estimate_cost(parts.shared, facts).flops,
+                      estimate_cost(parts.sampled, facts).flops};
+  parts = split(share_more(plan.pure, facts), facts);
   plan.shared_cost = estimate_cost(parts.shared, facts);
   plan.sampled_cost = estimate_cost(parts.sampled, facts);
   const bool reads_strides = std::ranges::any_of(simple.nodes, [](const Node& node) {

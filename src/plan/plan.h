@@ -32,6 +32,8 @@ struct Plan {
   Program sampled;
   Cost shared_cost;
   Cost sampled_cost;
+  /// Of the shared and the sampled part before any rewrite, for one row and one sample.
+  std::pair<double, double> dense_flops;
 
   /// Both parts take batches of at least `least_rows` that are multiples of `row_multiple`.
   int64_t least_rows = 1;

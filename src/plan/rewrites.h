@@ -21,10 +21,11 @@ struct Tuning {
 
 // Each rewrite keeps the masks, and the results to float rounding.
 
-/// Runs before the split, since it makes more of the graph shared. It keeps `facts` true.
-Graph delay_sites(Graph graph, Facts& facts);
+// These run before the split, since they make more of the graph shared. They keep `facts` true.
+Graph fold_batch_norms(const Graph& graph, Facts& facts);
+Graph delay_sites(const Graph& graph, Facts& facts);
+Graph share_concatenations(const Graph& graph, Facts& facts);
 
-Graph fold_batch_norms(const Graph& graph, const Tuning& tuning);
 Graph fuse_masked_layers(const Graph& graph, const Tuning& tuning);
 Graph lower_precision(const Graph& graph, const Tuning& tuning);
 Graph fuse_repeats(const Graph& graph, const Tuning& tuning);
@@ -47,7 +48,8 @@ std::optional<Convolution> as_convolution(const Graph& graph, const Node& node,
 Graph rewrite_with_relu(const Graph& graph,
                         const std::function<bool(const Node&, bool has_relu, Graph&)>& rule);
 
-/// Applies those that come after the split, in their order.
+/// Each applies its rewrites in their order.
+Graph share_more(Graph graph, Facts& facts);
 SplitGraph rewrite_for_speed(SplitGraph parts, const Tuning& tuning);
 
 }  // namespace dropcast

@@ -21,6 +21,22 @@ Layer prepare_pool(const Node& node, bool has_relu, const Tuning& tuning) {
                          Pool{0, {}, {}, *window, stride, *padding, has_relu});
 }
 
+bool joins_channels(const Node& node, const Tuning& tuning) {
+  const auto is_image = [&](ValueId value) {
+    return tuning.is_cpu_float(value) && tuning.facts[value].shape.size() == 4;
+  };
+  return node.is("cat") && node.arg("dim").number() == 1 && tuning.may_change_strides &&
+         std::ranges::all_of(node.inputs(), is_image);
+}
+
+/// ATen's gives channels-first as soon as one part is a repeated view.
+c10::IValue join_channels_last(const Stack& args, const Tile& /*tile*/) {
+  const Tensors parts = collect(args[0].toTensorVector(), [](const at::Tensor& part) {
+    return part.permute({0, 2, 3, 1});
+  });
+  return at::cat(parts, 3).permute({0, 3, 1, 2});
+}
+
 Layer prepare_layer(const Graph& graph, const Node& node, bool has_relu, const Tuning& tuning) {
   if (node.is("linear")) {
     const auto weights = constant_weights(graph, node, tuning);
@@ -38,6 +54,8 @@ Layer prepare_layer(const Graph& graph, const Node& node, bool has_relu, const T
 
 Graph use_cpu_kernels(const Graph& graph, const Tuning& tuning) {
   return rewrite_with_relu(graph, [&](const Node& node, bool has_relu, Graph& result) {
+    if (!has_relu && joins_channels(node, tuning))
+      return replace(result, node, value_op("cpu_cat", join_channels_last), {node.args[0]});
     const Layer layer = prepare_layer(graph, node, has_relu, tuning);
     if (!layer) return false;
     const auto call = [layer](const Stack& args, const Tile& /*tile*/) {

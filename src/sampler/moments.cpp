@@ -8,6 +8,19 @@
 namespace dropcast {
 namespace {
 
+/// For a single feature, where the vectors run along the samples.
+void summarise_line(const float* x, int64_t n_samples, double* pair) {
+  double sum = 0;
+  double squares = 0;
+#pragma omp simd reduction(+ : sum) simdlen(8)
+  for (int64_t s = 0; s < n_samples; ++s) sum += x[s];
+  const double mean = sum / static_cast<double>(n_samples);
+#pragma omp simd reduction(+ : squares) simdlen(8)
+  for (int64_t s = 0; s < n_samples; ++s) squares += (x[s] - mean) * (x[s] - mean);
+  pair[0] = mean;
+  pair[1] = squares;
+}
+
 /// Two passes over a few columns at a time, without the float64 copy that ATen would need.
 void summarise_on_cpu(const at::Tensor& samples, const at::Tensor& values) {
   constexpr int64_t kWidth = 64;
@@ -21,6 +34,10 @@ void summarise_on_cpu(const at::Tensor& samples, const at::Tensor& values) {
       const int64_t row = piece / n_per_row;
       const Range columns = Range{0, n_features}.piece(piece % n_per_row, kWidth);
       const float* x = from + row * n_samples * n_features + columns.begin;
+      if (n_features == 1) {
+        summarise_line(x, n_samples, to + 2 * row);
+        continue;
+      }
       std::array<double, kWidth> mean{};
       std::array<double, kWidth> squares{};
       for (int64_t s = 0; s < n_samples; ++s) {

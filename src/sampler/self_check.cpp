@@ -12,6 +12,31 @@ double relative_distance(const at::Tensor& actual, const at::Tensor& expected) {
   return norm(a - b) / (norm(b) + 1e-4);
 }
 
+void check_draws(at::Device device) {
+  const Stream stream{3, RowLayout{1, 1}};
+  const at::Tensor x = at::arange(1, 3 * 2 * 37 + 1, at::kFloat).view({3, 2, 37});
+  for (const uint32_t stratum : {0, 16}) {
+    const Tile host{at::kCPU, 2, 21, 5, 11, at::tensor({int64_t{4}, int64_t{3'000'000'000}})};
+    Tile there = host;
+    there.device = device;
+    there.row_ids = host.row_ids.to(device);
+    Drop drop = plain_drop(0.3);
+    drop.stratum = stratum;
+    const at::Tensor repeated = x.repeat_interleave(host.n_samples, 1);
+    const at::Tensor factors =
+        apply_dropout(at::ones_like(repeated, at::kDouble), stream, drop, host);
+    drop.input_is_shared = true;
+    if (!at::allclose(apply_dropout(x.to(device), stream, drop, there).cpu().to(at::kDouble),
+                      repeated * factors) ||
+        !draw_uniform(repeated.to(device), stream, there)
+             .cpu()
+             .equal(draw_uniform(repeated, stream, host))) {
+      fail("the draws on {} differ from the reference, so its samples can't be trusted",
+           device.str());
+    }
+  }
+}
+
 void check_plan(const Plan& plan, const Tensors& examples, at::Device device, uint64_t seed) {
   const int64_t n_plain = plan.plain_batch.value_or(2);
   const int64_t n_rows = plan.padded(std::max<int64_t>(n_plain, 2));

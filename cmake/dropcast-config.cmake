@@ -1,0 +1,5 @@
+include(CMakeFindDependencyMacro)
+enable_language(C)
+find_dependency(Torch)
+find_dependency(MPI COMPONENTS C)
+include("${CMAKE_CURRENT_LIST_DIR}/dropcast-targets.cmake")

@@ -1,0 +1,101 @@
+#include "plan/plan.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+
+#include <random>
+
+#include "net.h"
+#include "sampler/self_check.h"
+
+namespace dropcast {
+namespace {
+
+/// The rewritten plan against the plain graph, sample by sample, on the same masks.
+void expect_rewrite(const Net& net, const at::Tensor& rows, const std::string& op,
+                    int64_t n_samples) {
+  const Plan plan = net.plan(rows);
+  EXPECT_THAT(to_text(plan.shared.graph()) + to_text(plan.sampled.graph()), testing::HasSubstr(op));
+  const int64_t n_rows = rows.size(0);
+  Tile tile{
+      at::kCPU, n_rows, n_samples, 5, 9, at::arange(n_rows), false, n_samples % 2 == 0 ? 32U : 0U};
+  const at::Tensor planned = plan.sampled.run(plan.shared.run({rows}, {at::kCPU, n_rows}), tile)[0];
+  tile.n_samples = 1;
+  for (int64_t i = 0; i < n_samples; ++i, ++tile.first_sample) {
+    ASSERT_LT(relative_distance(planned.unflatten(0, {n_rows, -1}).select(1, i),
+                                plan.plain.run({rows}, tile)[0]),
+              2e-5)
+        << op << ", sample " << i;
+  }
+}
+
+TEST(Rewrites, KeepTheSamplesOnEveryInstructionSet) {
+  at::manual_seed(0);
+  std::mt19937 chance(2);
+  const auto size = [&](int64_t most) { return 1 + static_cast<int64_t>(chance() % most); };
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (int trial = 0; trial < 6; ++trial) {
+      const int64_t a = size(200);
+      const int64_t b = size(200);
+      const int64_t c = 3 + size(40);
+      const int64_t d = 15 + size(40);
+      expect_rewrite(
+          Net().drop().then("relu").linear(a, b).norm(b).then("relu").drop().linear(b, c),
+          at::randn({3, a}), "masked_linear", size(140));
+      expect_rewrite(Net()
+                         .conv(2, c, 3)
+                         .drop("feature_dropout")
+                         .pool(2, 2, 0)
+                         .then("relu")
+                         .conv(c, d, size(3), size(2), size(2) - 1)
+                         .then("relu"),
+                     at::randn({2, 2, 11, 14}), "channel_mix", size(70));
+      expect_rewrite(Net()
+                         .conv(1, c, 3)
+                         .norm(c)
+                         .drop()
+                         .pool(3, size(2), 1)
+                         .then("relu")
+                         .flatten()
+                         .drop()
+                         .then("tanh"),
+                     at::randn({2, 1, 9, 12}), "cpu_max_pool2d_relu", size(9));
+      expect_rewrite(Net().conv(1, c, 1).skip_dropout().conv(2 * c, d, 3).norm(d),
+                     at::randn({2, 1, 6, 5}), "reusing_add", size(9));
+      expect_rewrite(
+          Net().drop().conv(d, c + 16, trial % 2 == 0 ? 3 : 5, 1, size(3) - 1).then("relu"),
+          at::randn({2, d, 7 + size(9), 7 + size(9)}), "cpu_conv2d_relu", size(9));
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST(Rewrites, PassANanOn) {
+  at::Tensor rows = at::randn({2, 16, 12, 12});
+  const Plan plan = Net()
+                        .conv(16, 32, 3)
+                        .then("relu")
+                        .pool(2, 2, 0)
+                        .flatten()
+                        .drop()
+                        .linear(800, 40)
+                        .then("relu")
+                        .plan(rows);
+  rows[1][0][5][5] = NAN;
+  const at::Tensor output = plan.sampled.run(plan.shared.run({rows}, {at::kCPU, 2}),
+                                             {at::kCPU, 2, 1, 0, 0, at::arange(2)})[0];
+  EXPECT_EQ(first_flagged_row(output.isnan()), 1);
+}
+
+TEST(Split, SharesAllThatNoDrawFeeds) {
+  const Plan plan =
+      Net().linear(4, 300).then("tanh").drop("alpha_dropout").then("sin").plan(at::randn({2, 4}));
+  EXPECT_EQ(plan.shared.graph().nodes.size(), 2);
+  EXPECT_EQ(plan.sampled.graph().nodes.size(), 2);
+  EXPECT_EQ(plan.shared_cost.flops, 2 * 4 * 300 + 300);
+}
+
+}  // namespace
+}  // namespace dropcast
