@@ -36,7 +36,7 @@ target_precompile_headers(dropcast_core PRIVATE
 # With CMAKE_UNITY_BUILD, each folder is compiled as one unit, which parses LibTorch's headers once.
 set_target_properties(dropcast_core PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source IN LISTS sources)
-  if(source MATCHES "/src/([a-z]+)/[a-z_]+\\.cpp$")
+  if(source MATCHES "/src/([a-z]+)/[a-z0-9_]+\\.cpp$")
     set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${CMAKE_MATCH_1}")
   endif()
 endforeach()

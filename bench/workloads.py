@@ -104,6 +104,20 @@ WORKLOADS = {
     "head": Workload(resnet_head, 100, (3, 224, 224), batch_sizes=(1, 4)),
     "unet": Workload(UNet, 20, (1, 64, 64), "segmentation", (1, 4)),
 }
+# These were written after tuning, and not tuned to.
+WORKLOADS |= {
+    "gelu": Workload(lambda: Chain(F(), L(784, 300), nn.LayerNorm(300), nn.GELU(), D(.2), L(300, 300),
+                                   nn.LayerNorm(300), nn.GELU(), D(.2), L(300, 100), nn.GELU(), L(100, 10)), 30),
+    "selu": Workload(lambda: Chain(L(40, 256), nn.SELU(), nn.AlphaDropout(.1), L(256, 256), nn.SELU(),
+                                   nn.AlphaDropout(.1), L(256, 3)), 100, (40,), "regression"),
+    "vgg": Workload(lambda: Chain(block(3, 48), pool(), D2(.2), block(48, 96), pool(), D(.3), F(), L(6144, 200),
+                                  nn.BatchNorm1d(200), nn.SiLU(), D(.5), L(200, 100)), 20, (3, 32, 32), batch_sizes=(2, 8)),
+    "signal": Workload(lambda: Chain(nn.Conv1d(2, 24, 7), nn.GroupNorm(4, 24), nn.ELU(), D(.1), nn.Conv1d(24, 40, 5, 2),
+                                     nn.ELU(), nn.Dropout1d(.2), nn.AdaptiveAvgPool1d(4), F(), L(160, 6)), 50, (2, 256),
+                       batch_sizes=(2, 8)),
+    "strided": Workload(lambda: Chain(D(.1), C(3, 12, 4, 2), nn.LeakyReLU(), D(.2), C(12, 36, 4, 2), nn.Tanh(),
+                                      nn.AvgPool2d(2), F(), D(.4), L(900, 7)), 16, (3, 48, 48), batch_sizes=(2, 16)),
+}
 # fmt: on
 
 

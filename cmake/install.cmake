@@ -2,12 +2,13 @@
 
 include(CMakePackageConfigHelpers)
 
-# What is installed finds the libraries where they were found, or beside itself.
-set_target_properties(dropcast dropcast_program PROPERTIES
-  INSTALL_RPATH "$ORIGIN/../lib" INSTALL_RPATH_USE_LINK_PATH ON)
-# The build folder's own environment is one of those places, though it lies inside the source tree.
+# The libraries are found beside the program, or where they were at build time. The path is the same
+# before and after installing: CMake would otherwise pad it with empty entries, which mean the
+# current folder.
 get_filename_component(torch_folder "${TORCH_LIBRARY}" DIRECTORY)
-set_property(TARGET dropcast dropcast_program APPEND PROPERTY INSTALL_RPATH "${torch_folder}")
+list(TRANSFORM CMAKE_PREFIX_PATH APPEND /lib OUTPUT_VARIABLE prefix_folders)
+set_target_properties(dropcast dropcast_program PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+  INSTALL_RPATH "$ORIGIN/../lib;${torch_folder};${prefix_folders}" INSTALL_RPATH_USE_LINK_PATH ON)
 
 install(TARGETS dropcast_program)
 install(TARGETS dropcast EXPORT dropcast-targets DESTINATION lib)

@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "kernels/gemm_vector.h"
+#include "kernels/winograd_vector.h"
 
 namespace dropcast {
 namespace {
@@ -35,7 +36,59 @@ Layer small_linear(const at::Tensor& weight, const at::Tensor& bias, bool has_re
   };
 }
 
+/// The kernels, as polynomials, evaluated at Winograd's points: [36, inputs, outputs padded].
+at::Tensor weights_at_points(const at::Tensor& weight) {
+  constexpr double kA = Winograd::kNear;
+  constexpr double kB = Winograd::kFar;
+  constexpr double kNearScale = 1 / (2 * kA * kA * (kA * kA - kB * kB));
+  constexpr double kFarScale = 1 / (2 * kB * kB * (kB * kB - kA * kA));
+  const at::Tensor points = at::tensor({0.0, kA, -kA, kB, -kB, 0.0}).unsqueeze(1);
+  const at::Tensor scales =
+      at::tensor({1 / (kA * kA * kB * kB), kNearScale, kNearScale, kFarScale, kFarScale, 0.0});
+  const at::Tensor powers =
+      points.to(at::kDouble).pow(at::arange(weight.size(2))) * scales.unsqueeze(1);
+  powers[-1][-1] = 1;
+  const at::Tensor values =
+      at::einsum("yi,xj,ocij->yxco", {powers, powers, weight.to(at::kDouble)});
+  return pad_last_axis(values.flatten(0, 1).to(at::kFloat), 16);
+}
+
 }  // namespace
+
+Layer prepare_winograd(const Convolution& c, Pair output_size) {
+  // Larger weights, which grow fourfold, would be read from memory for every few patches.
+  constexpr int64_t kMostWeights = int64_t{128} * 128;
+  const int64_t side = c.kernel()[0];
+  Winograd layer{
+      Winograd::kPatch + 1 - side, c.weight.size(1), c.weight.size(0), {}, output_size, c.padding};
+  if ((side != 3 && side != 5) || c.kernel()[1] != side || c.stride != Pair{1, 1} ||
+      c.dilation != Pair{1, 1} || c.n_groups != 1 ||
+      std::min(layer.n_inputs, layer.n_outputs) < 8 ||
+      layer.n_inputs * layer.n_outputs > kMostWeights ||
+      output_size[0] * output_size[1] * side * side <
+          2 * layer.n_per_image() * Winograd::kPatch * Winograd::kPatch) {
+    return {};
+  }
+  layer.has_relu = c.has_relu;
+  return [c, layer, weights = weights_at_points(c.weight),
+          bias = pad_last_axis(c.bias, 16)](const at::Tensor& input) {
+    const at::Tensor images = input.contiguous(at::MemoryFormat::ChannelsLast);
+    TORCH_CHECK(images.size(1) == layer.n_inputs, "a convolution's input has the wrong channels");
+    Winograd sized = layer;
+    sized.input_size = {images.size(2), images.size(3)};
+    sized.output_size = c.output_size(images);
+    sized.weights = weights.const_data_ptr<float>();
+    sized.bias = bias.const_data_ptr<float>();
+    at::Tensor output =
+        at::empty({images.size(0), layer.n_outputs, sized.output_size[0], sized.output_size[1]},
+                  images.options(), at::MemoryFormat::ChannelsLast);
+    at::parallel_for(0, images.size(0) * sized.n_per_image(), 24, [&](int64_t begin, int64_t end) {
+      convolve_patches(sized, {begin, end}, images.const_data_ptr<float>(),
+                       output.data_ptr<float>());
+    });
+    return output;
+  };
+}
 
 Layer prepare_linear(const at::Tensor& weight, const at::Tensor& bias, bool has_relu) {
   if (weight.numel() <= kSmallLayer) return small_linear(weight, bias, has_relu);

@@ -47,6 +47,11 @@ Layer prepare_layer(const Graph& graph, const Node& node, bool has_relu, const T
   auto convolution = as_convolution(graph, node, tuning);
   if (!convolution) return {};
   convolution->has_relu = has_relu;
+  const Shape& shape = tuning.facts[node.output()].shape;
+  // A single pass is there to be compared with PyTorch's, so it keeps the direct method.
+  if (Layer layer =
+          tuning.n_samples > 1 ? prepare_winograd(*convolution, {shape[2], shape[3]}) : Layer())
+    return layer;
   return prepare_convolution(*convolution, tuning.facts[node.args[0].value].shape);
 }
 

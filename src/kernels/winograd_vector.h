@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "support/range.h"
+
+namespace dropcast {
+
+/// A convolution of stride 1 by Winograd's minimal filtering (Lavin and Gray, 2016), on patches of
+/// 6 x 6 pixels. A 3 x 3 kernel gets 4 x 4 outputs from 36 products in place of 144, and a 5 x 5
+/// kernel 2 x 2 in place of 100. Images are channels-last, and pairs are height and width.
+struct Winograd {
+  static constexpr int64_t kPatch = 6;
+  /// The polynomials are evaluated at 0, at plus and minus these, and at infinity. These round
+  /// several times less than the usual 1 and 2.
+  static constexpr float kNear = 0.625F;
+  static constexpr float kFar = 1.5F;
+
+  int64_t step = 4;  ///< The side of a patch's output.
+  int64_t n_inputs = 0;
+  int64_t n_outputs = 0;
+  std::array<int64_t, 2> input_size{};
+  std::array<int64_t, 2> output_size{};
+  std::array<int64_t, 2> padding{};
+  const float* weights = nullptr;  ///< [36, inputs, outputs padded to 16]
+  const float* bias = nullptr;     ///< Padded too.
+  bool has_relu = false;
+
+  int64_t n_across() const { return ceil_div(output_size[1], step); }
+  int64_t n_per_image() const { return ceil_div(output_size[0], step) * n_across(); }
+};
+
+/// The patches of all images are numbered in order.
+void convolve_patches(const Winograd& layer, Range patches, const float* input, float* output);
+
+}  // namespace dropcast
