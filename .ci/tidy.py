@@ -1,4 +1,4 @@
-"""Runs clang-tidy on all C++ in a few large units, since parsing LibTorch takes most of its time."""
+"""Runs clang-tidy on all C++ in a few large units, since parsing LibTorch is what takes time."""
 
 import json
 import os
@@ -30,7 +30,8 @@ def flags_of(build: str) -> list[str]:
     ]
 
 
-def tidy(name: str, sources: list[Path], build: str) -> int:
+def tidy(name: str, sources: list[Path]) -> int:
+    build = "build-cuda" if name == "cuda" else "build"
     unit = ROOT / build / f"tidy_{name}.cpp"
     unit.write_text("".join(f'#include "{source}"\n' for source in sources))
     flags = [*flags_of(build), "-DHWY_COMPILE_ONLY_STATIC"]
@@ -57,9 +58,7 @@ def main() -> int:
         units.setdefault(name, []).append(source)
     jobs = sorted(units.items(), key=lambda unit: -len(unit[1]))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return max(
-            pool.map(lambda job: tidy(*job, "build-cuda" if job[0] == "cuda" else "build"), jobs)
-        )
+        return max(pool.map(lambda job: tidy(*job), jobs))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,7 +49,7 @@ def split(model: Split, n: int) -> Sampler:
 
     def sample(x: Tensor) -> Tensor:
         copies = [value.expand(n, *value.shape).flatten(0, 1) for value in model.shared(x)]
-        return model.sampled(copies).unflatten(0, (n, -1))
+        return torch.unflatten(model.sampled(copies), 0, (n, -1))
 
     return sample
 
@@ -56,7 +57,7 @@ def split(model: Split, n: int) -> Sampler:
 def split_compiled(model: Split, n: int) -> Sampler:
     torch.compiler.reset()
     has_gpu = next(model.parameters()).is_cuda
-    options: dict[str, str | int | bool] = {"freezing": True, "triton.cudagraphs": has_gpu}
+    options: dict[str, Any] = {"freezing": True, "triton.cudagraphs": has_gpu}
     return torch.compile(split(model, n), dynamic=False, options=options)
 
 

@@ -1,4 +1,4 @@
-"""Random transforms: against PIL, on which torchvision builds, at the parameters that were drawn."""
+"""Random transforms, against PIL and their definitions, at the parameters that were drawn."""
 
 import colorsys
 

@@ -99,7 +99,8 @@ def test_a_config_file_is_relative_to_itself_and_the_command_line_wins(lab, smal
     x = lab.array(torch.randn(3, 12))
     labels = lab.array(np.array([0, 1, 2]))
     config = lab.text(
-        f"[run]\n# A note\nTask = classification\nlabels = {labels.name}\nsamples = 5\nseed = 3\nsave_samples = true\nlast-site = false\n",
+        f"[run]\n# A note\nTask = classification\nlabels = {labels.name}\nsamples = 5\n"
+        "seed = 3\nsave_samples = true\nlast-site = false\n",
         ".ini",
     )
     results = lab.run(small, x, "--config", config, "--samples", 7)

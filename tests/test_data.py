@@ -130,7 +130,8 @@ def test_choices_that_would_be_guesses(lab, echo):
 @pytest.mark.parametrize(
     "header",
     [
-        b"\x93NUMPY\x01\x00\x50\x00{'descr': '<f4', 'fortran_order': False, 'shape': (99999999999999, 4, 3), }     ",
+        b"\x93NUMPY\x01\x00\x50\x00{'descr': '<f4', 'fortran_order': False, "
+        b"'shape': (99999999999999, 4, 3), }     ",
         struct.pack("<Q", 2**50) + b'{"x": 1}',
         struct.pack("<Q", 70)
         + b'{"x":{"dtype":"F32","shape":[1e15,4,3],"data_offsets":[0,1e18]}}'.ljust(70),

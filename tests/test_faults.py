@@ -1,6 +1,7 @@
 """Kills, freezes, requests to stop, full disks and launch mistakes."""
 
 import contextlib
+import functools
 import json
 import os
 import random
@@ -98,6 +99,11 @@ def rank_pids(launcher):
     return pids
 
 
+def has_reached(launcher, out, row):
+    is_running = len(rank_pids(launcher.pid)) == 2
+    return launcher.poll() is not None or (is_running and rows_done(out) > row)
+
+
 def ended(launcher):
     errors = launcher.communicate(timeout=60)[1]
     return subprocess.CompletedProcess(launcher.args, launcher.returncode, "", errors)
@@ -131,10 +137,7 @@ def test_fifty_kills_at_random_instants_lose_nothing(lab, job):
         ) as launcher:
             # During start-up, during the steps, or as the results are put in place.
             goal = chance.choice([-1, before, before + chance.randrange(1500), before + 900, 5999])
-            wait_for(
-                lambda: launcher.poll() is not None
-                or (len(rank_pids(launcher.pid)) == 2 and rows_done(out) > goal)
-            )  # noqa: B023
+            wait_for(functools.partial(has_reached, launcher, out, goal))
             time.sleep(chance.uniform(0, 0.8 if goal < 0 else 0.02))
             with contextlib.suppress(KeyError, ProcessLookupError):
                 os.kill(rank_pids(launcher.pid)[chance.randrange(2)], signal.SIGKILL)

@@ -30,7 +30,7 @@ def prepare(
     stride: int = 128,
     overwrite: bool = False,
 ) -> int:
-    """Writes a folder that needs neither Python nor a network, and returns its number of windows."""
+    """Writes a folder that needs neither Python nor a network, and counts its windows."""
     if out.exists() and any(out.iterdir()) and not overwrite:
         raise ValueError(f"{out} already exists. Give --overwrite, or another --out")
     questions = read_questions(data)

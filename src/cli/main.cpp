@@ -20,9 +20,9 @@ std::atomic<bool> wants_to_stop = false;
 /// start-up, and the process must start again for the variable to last.
 void restart_with_settings(int /*n_arguments*/, char** arguments, char** variables) {
   environ = variables;
+  if (!tune_for_one_node()) return;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  if (tune_for_one_node())
-    ::execv(reinterpret_cast<const char*>(::getauxval(AT_EXECFN)), arguments);
+  ::execv(reinterpret_cast<const char*>(::getauxval(AT_EXECFN)), arguments);
 }
 
 #ifndef __SANITIZE_THREAD__
@@ -30,7 +30,7 @@ void restart_with_settings(int /*n_arguments*/, char** arguments, char** variabl
 #endif
 
 void prepare_process() {
-  struct sigaction on_request {};
+  struct sigaction on_request{};
   on_request.sa_handler = [](int /*signal*/) { wants_to_stop = true; };
   on_request.sa_flags = SA_RESTART;
   ::sigaction(SIGUSR1, &on_request, nullptr);
@@ -101,7 +101,6 @@ int run_program(const std::vector<std::string>& arguments) {
 }  // namespace dropcast
 
 int main(int argc, char** argv) {
-  return dropcast::exit_code_of(true, [&] {
-    return dropcast::run_program({argv + 1, argv + argc});
-  });
+  return dropcast::exit_code_of(true,
+                                [&] { return dropcast::run_program({argv + 1, argv + argc}); });
 }

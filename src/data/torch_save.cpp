@@ -33,10 +33,16 @@ void name_tensors(const c10::IValue& value, const std::string& path, int depth,
 /// The tensors hold no numbers: the address of each one's storage is that of its name in `records`.
 std::map<std::string, at::Tensor> read_outline(const Bytes& pickle,
                                                std::deque<std::string>& records) {
-  int64_t position = 0;
+  // Rebuilding these would read their numbers.
+  const std::string text = pickle.text_at(0, pickle.size);
+  if (text.find("_rebuild_sparse") != std::string::npos ||
+      text.find("_rebuild_qtensor") != std::string::npos) {
+    refuse("{} holds a sparse or quantised tensor. Save dense ones", pickle.name);
+  }
+  size_t position = 0;
   const auto read = [&](char* data, size_t n_bytes) {
-    const size_t n = pickle.text_at(position, static_cast<int64_t>(n_bytes)).copy(data, n_bytes);
-    position += static_cast<int64_t>(n);
+    const size_t n = text.copy(data, n_bytes, position);
+    position += n;
     return n;
   };
   const auto name_record = [&](const std::string& name) {
@@ -76,8 +82,8 @@ std::unique_ptr<Source> open_torch_save(const FilePtr& file, const Location& loc
   const auto record = std::ranges::find_if(records, [&](const std::string& name) {
     return tensor.has_storage() && tensor.storage().data() == &name;
   });
-  if (record == records.end() || tensor.is_quantized() || tensor.is_complex() || tensor.is_neg()) {
-    refuse("{} holds a sparse, quantised, complex or empty tensor", location.path.string());
+  if (record == records.end() || tensor.is_complex() || tensor.is_neg()) {
+    refuse("{} holds a complex or empty tensor", location.path.string());
   }
   const std::string folder = pickle->substr(0, pickle->rfind('/'));
   return open_raw_array(file, key, ZipArchive::entry(archive, folder + "/data/" + *record),

@@ -101,7 +101,7 @@ void Exchange::all_gather(Moments& moments, int64_t unit) {
 void Exchange::pass_to_leader(Moments& plain, const Moments& like) const {
   const Group& group = setup_.group;
   const int last = group.size() - 1;
-  for (at::Tensor Moments::*part : {&Moments::values, &Moments::log_sum}) {
+  for (at::Tensor Moments::* part : {&Moments::values, &Moments::log_sum}) {
     if (last == 0 || !(like.*part).defined()) continue;
     if (group.rank() == last) send(group, 0, plain.*part);
     if (group.rank() == 0)

@@ -6,7 +6,7 @@
 namespace dropcast {
 namespace {
 
-enum class Result { kLikeArguments, kInt, kFloat, kBool };
+enum class Result : uint8_t { kLikeArguments, kInt, kFloat, kBool };
 
 // long double holds every int64 exactly, so one table serves integers and floats.
 using Number = long double;

@@ -15,7 +15,7 @@ at::Tensor vary_floats(const at::Tensor& rows, const at::Tensor& shrink) {
 }
 
 at::Tensor vary_integers(const at::Tensor& rows, const at::Tensor& shrink) {
-  const at::Tensor numbers = rows.to(at::kDouble);
+  at::Tensor numbers = rows.to(at::kDouble);
   if (numbers.max().item<double>() > 1) return (numbers * shrink).ceil();
   // Flags, such as an attention mask: each row gets another amount of padding.
   for (int64_t row = 0; rows.dim() > 1 && rows.size(-1) > 3 && row < rows.size(0); ++row) {

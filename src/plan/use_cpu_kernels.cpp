@@ -31,9 +31,8 @@ bool joins_channels(const Node& node, const Tuning& tuning) {
 
 /// ATen's gives channels-first as soon as one part is a repeated view.
 c10::IValue join_channels_last(const Stack& args, const Tile& /*tile*/) {
-  const Tensors parts = collect(args[0].toTensorVector(), [](const at::Tensor& part) {
-    return part.permute({0, 2, 3, 1});
-  });
+  const Tensors parts = collect(args[0].toTensorVector(),
+                                [](const at::Tensor& part) { return part.permute({0, 2, 3, 1}); });
   return at::cat(parts, 3).permute({0, 3, 1, 2});
 }
 

@@ -203,8 +203,7 @@ void fill_ids(const ElementIds& ids, int64_t position, int64_t n, uint64_t* outp
     coordinates[axis] = position % ids.sizes[axis];
   for (int64_t done = 0; done < n;) {
     const int64_t n_run = std::min(n - done, ids.sizes[last] - coordinates[last]);
-    for (const uint64_t step = ids.steps[last];
-         uint64_t & entry : std::span(output + done, n_run)) {
+    for (const uint64_t step = ids.steps[last]; uint64_t& entry : std::span(output + done, n_run)) {
       entry = std::exchange(id, id + step);
     }
     done += n_run;

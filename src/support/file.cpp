@@ -58,7 +58,7 @@ void File::fail_to(std::string_view action) const {
 }
 
 int64_t File::size() const {
-  struct stat status {};
+  struct stat status{};
   if (::fstat(descriptor_, &status) != 0) fail_to("examine");
   return status.st_size;
 }
@@ -101,7 +101,7 @@ void File::sync() const {
 }
 
 bool File::try_lock() const {
-  struct flock whole {};
+  struct flock whole{};
   whole.l_type = F_WRLCK;
   if (::fcntl(descriptor_, F_OFD_SETLK, &whole) == 0) return true;
   if (errno == EAGAIN || errno == EACCES) return false;

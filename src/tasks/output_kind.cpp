@@ -34,7 +34,7 @@ OutputReading read_node(const Node& node, const std::vector<OutputReading>& inpu
       node.op->name.starts_with("dropcast::by_group_")
           ? node.op->name.substr(std::string_view("dropcast::by_group_").size())
           : node.op->name;
-  const OutputReading unknown{kUnknown, false, node.label()};
+  const auto unknown = [&] { return OutputReading{kUnknown, false, node.label()}; };
   if (contains_any(name, {"log_softmax"})) return {kLogProbabilities, false, {}};
   if (contains_any(name, {"log_sigmoid"})) return {kLogProbabilities, true, {}};
   if (contains_any(name, {"softmax"})) return {kProbabilities, false, {}};
@@ -45,16 +45,16 @@ OutputReading read_node(const Node& node, const std::vector<OutputReading>& inpu
   const OutputReading& first = inputs[0];
   if (name == "exp") {
     return first.kind == kLogProbabilities ? OutputReading{kProbabilities, first.is_sigmoid, {}}
-                                           : unknown;
+                                           : unknown();
   }
   if (name == "log" && first.kind == kProbabilities)
     return {kLogProbabilities, first.is_sigmoid, {}};
   const auto is_like_first = [&](const OutputReading& other) { return other.kind == first.kind; };
-  if (!std::ranges::all_of(inputs, is_like_first)) return unknown;
+  if (!std::ranges::all_of(inputs, is_like_first)) return unknown();
   const bool adds_epsilon = name == "add" && node.args.size() > 1 && node.args[1].number() &&
                             std::abs(*node.args[1].number()) <= 1e-5;
   const bool is_open = first.kind == kProbabilities || first.kind == kLogProbabilities;
-  return !is_open || keeps_kind(name) || adds_epsilon ? first : unknown;
+  return !is_open || keeps_kind(name) || adds_epsilon ? first : unknown();
 }
 
 }  // namespace

@@ -37,6 +37,7 @@ class Raw final : public Task {
 
   std::vector<std::pair<std::string, Shape>> samples() const override {
     std::vector<std::pair<std::string, Shape>> arrays;
+    arrays.reserve(outputs_.size());
     for (size_t i = 0; i < outputs_.size(); ++i) {
       arrays.emplace_back("samples" + suffixes_[i], outputs_[i].row_shape);
     }

@@ -39,11 +39,8 @@ TEST(Placement, RefusesASharedGpuAndAGpuOnSomeRanksOnly) {
   Settings on_purpose;
   on_purpose.devices = {0, 0};
   EXPECT_NO_THROW(check_placements(shared, on_purpose));
-  EXPECT_THAT(
-      [] {
-        check_placements({{"one", 0, kNode[0]}, {"two", 0, std::nullopt}}, {});
-      },
-      refuses("rank 1 on two sees no GPU"));
+  EXPECT_THAT([] { check_placements({{"one", 0, kNode[0]}, {"two", 0, std::nullopt}}, {}); },
+              refuses("rank 1 on two sees no GPU"));
 }
 
 TEST(Placement, DividesTheCoresThatRanksShare) {

@@ -22,7 +22,8 @@ def forward(
     model: Any, tokenizer: Any, ids: list[list[int]], **padding: Any
 ) -> tuple[dict[int, Any], float]:
     """Each window's start and end logits, from batches sorted by length, and the seconds taken."""
-    logits, start = {}, time.perf_counter()
+    logits: dict[int, Any] = {}
+    start = time.perf_counter()
     for batch in torch.tensor([len(window) for window in ids]).argsort().split(8):
         inputs = tokenizer.pad(
             {"input_ids": [ids[i] for i in batch]}, return_tensors="pt", **padding
