@@ -39,7 +39,7 @@ else()
 endif()
 target_compile_definitions(dropcast_dependencies INTERFACE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 target_link_libraries(dropcast_dependencies INTERFACE
-  torch MPI::MPI_C OpenMP::OpenMP_CXX Threads::Threads Boost::headers fmt::fmt hwy::hwy
+  MPI::MPI_C torch OpenMP::OpenMP_CXX Threads::Threads Boost::headers fmt::fmt hwy::hwy
   nlohmann_json::nlohmann_json PNG::PNG)
 
 if(DROPCAST_CUDA)

@@ -62,7 +62,7 @@ class Joined(Parts):
 
 class Aliased(Parts):
     def forward(self, x):
-        residual = x
+        residual = x = self.second(x)
         x = self.drop(x)
         x = self.first(x)
         return x + residual

@@ -34,8 +34,16 @@ class Table final : public Source {
   at::Tensor read(Range rows) const override {
     at::Tensor values = at::empty({rows.size(), shape_[1]}, at::kDouble);
     auto* next = values.data_ptr<double>();
-    for_each_row(rows, [&](const std::vector<std::string_view>& cells, int64_t line) {
-      for (const size_t column : columns_) *next++ = to_number(cells[column], line, column);
+    std::vector<char> wanted(outline_.names.size());
+    for (const size_t column : columns_) wanted[column] = 1;
+    std::vector<double> row(wanted.size());
+    for_each_row(rows, [&](const Records& record) {
+      if (!outline_.dialect.read_plain(record.text(), wanted, row.data())) {
+        const auto cells = split(record);
+        for (const size_t column : columns_)
+          row[column] = to_number(cells[column], record.position().line, column);
+      }
+      for (const size_t column : columns_) *next++ = row[column];
     });
     return values;
   }
@@ -43,8 +51,8 @@ class Table final : public Source {
   std::vector<std::string> row_names(Range rows) const override {
     std::vector<std::string> names;
     if (!id_column_) return names;
-    for_each_row(rows, [&](const auto& cells, int64_t /*line*/) {
-      names.push_back(cell_text(cells[*id_column_]));
+    for_each_row(rows, [&](const Records& record) {
+      names.push_back(cell_text(split(record)[*id_column_]));
     });
     return names;
   }
@@ -111,17 +119,19 @@ class Table final : public Source {
   void for_each_row(Range rows, const Visit& visit) const {
     const auto start = std::prev(starts_.upper_bound(rows.begin));
     Records records(*file_, start->second);
-    std::vector<std::string_view> cells;
     for (int64_t row = start->first; row < rows.end; ++row) {
       if (!records.next()) refuse("{} has changed while it was being read", path());
-      if (row < rows.begin) continue;
-      outline_.dialect.split(records.text(), cells);
-      if (cells.size() != outline_.names.size()) {
-        refuse("line {} of {} has {} cells, where the table has {} columns",
-               records.position().line, path(), cells.size(), outline_.names.size());
-      }
-      visit(cells, records.position().line);
+      if (row >= rows.begin) visit(records);
     }
+  }
+
+  std::vector<std::string_view> split(const Records& record) const {
+    std::vector<std::string_view> cells = outline_.dialect.split(record.text());
+    if (cells.size() != outline_.names.size()) {
+      refuse("line {} of {} has {} cells, where the table has {} columns", record.position().line,
+             path(), cells.size(), outline_.names.size());
+    }
+    return cells;
   }
 
   double to_number(std::string_view cell, int64_t line, size_t column) const {

@@ -51,12 +51,6 @@ struct SampleLine {
   TextPosition position;
 };
 
-CellViews cells_of(const Dialect& dialect, std::string_view record) {
-  CellViews cells;
-  dialect.split(record, cells);
-  return cells;
-}
-
 /// The first separator that most of the sample's later half has. The comma comes after those beside
 /// which it may be a decimal sign, and a blank after all, since names hold blanks.
 Dialect find_dialect(const std::vector<SampleLine>& sample) {
@@ -68,7 +62,7 @@ Dialect find_dialect(const std::vector<SampleLine>& sample) {
   for (const char separator : {'\t', ';', ',', '|', ' '}) {
     const Dialect dialect{separator};
     const auto has_cells = [&](const SampleLine& line) {
-      const CellViews cells = cells_of(dialect, line.text);
+      const CellViews cells = dialect.split(line.text);
       return cells.size() > 1 && (separator != ' ' || dialect.number(cells.back())) &&
              std::ranges::any_of(cells, [&](auto cell) {
                return Dialect{separator, separator != ','}.number(cell) || dialect.number(cell);
@@ -77,7 +71,7 @@ Dialect find_dialect(const std::vector<SampleLine>& sample) {
     if (share(has_cells) < 0.5) continue;
     // Beside decimal points, a comma would separate thousands.
     const auto has_point = [&](const SampleLine& line) {
-      return std::ranges::any_of(cells_of(dialect, line.text), [&](auto cell) {
+      return std::ranges::any_of(dialect.split(line.text), [&](auto cell) {
         return cell.find('.') != std::string_view::npos && dialect.number(cell);
       });
     };
@@ -99,19 +93,19 @@ bool is_title(const Dialect& dialect, std::string_view line, std::string_view ne
   const auto is_words = [&](const CellViews& cells) {
     return std::ranges::none_of(cells, is_number) && !std::ranges::all_of(cells, marks_missing);
   };
-  const CellViews cells = cells_of(dialect, line);
+  const CellViews cells = dialect.split(line);
   if (!is_words(cells.size() == row.size() ? cells : CellViews{cells[0]})) return false;
   // In a single column, a word under the header is a bad cell, unless the first line is a phrase.
   if (row.size() == 1 && line.find(' ') == std::string_view::npos) return false;
   const size_t n_filled = cells.size() - std::ranges::count(cells, std::string_view());
   return n_filled + 1 < row.size() || cells.size() > row.size() ||
-         (is_words(cells_of(dialect, next)) && std::ranges::any_of(row, is_number));
+         (is_words(dialect.split(next)) && std::ranges::any_of(row, is_number));
 }
 
 /// Whether the line names the columns of the rows after it. Refuses one that may be either.
 bool is_header(const File& file, const Dialect& dialect, const SampleLine& line,
                const CellViews& row, bool has_fractions) {
-  const CellViews cells = cells_of(dialect, line.text);
+  const CellViews cells = dialect.split(line.text);
   if (cells.size() + 1 == row.size()) return true;
   // A table of words alone, such as class names, is taken to have one.
   if (std::ranges::none_of(row, [&](auto cell) { return dialect.number(cell).has_value(); }))
@@ -169,8 +163,9 @@ bool Records::next() {
   return false;
 }
 
-void Dialect::split(std::string_view record, CellViews& cells) const {
-  cells.clear();
+CellViews Dialect::split(std::string_view record) const {
+  CellViews cells;
+  cells.reserve(64);
   if (separator == ' ') record = trimmed(record);
   for (size_t begin = 0; begin <= record.size();) {
     while (begin < record.size() && record[begin] == ' ') ++begin;
@@ -183,6 +178,25 @@ void Dialect::split(std::string_view record, CellViews& cells) const {
     cells.push_back(cell);
     begin = end + 1;
   }
+  return cells;
+}
+
+bool Dialect::read_plain(std::string_view record, const std::vector<char>& wanted,
+                         double* values) const {
+  const char* next = record.data();
+  const char* end = next + record.size();
+  for (size_t column = 0; column < wanted.size(); ++column) {
+    if (column > 0 && (next == end || *next++ != separator)) return false;
+    if (wanted[column] == 0) {
+      if (next == end || *next == '"' || *next == ' ') return false;
+      next = std::find(next, end, separator);
+      continue;
+    }
+    const auto [stop, error] = std::from_chars(next, end, values[column]);
+    if (error != std::errc() || !std::isfinite(values[column])) return false;
+    next = stop;
+  }
+  return next == end;
 }
 
 std::optional<double> Dialect::number(std::string_view cell) const {
@@ -220,14 +234,14 @@ TableOutline read_table_outline(const File& file, const std::string& header) {
   if (sample.empty()) refuse("{} has no rows", file.path().string());
   TableOutline outline{find_dialect(sample), {}, false, {}};
   const Dialect& dialect = outline.dialect;
-  const CellViews typical = cells_of(dialect, sample[sample.size() / 2].text);
+  const CellViews typical = dialect.split(sample[sample.size() / 2].text);
   size_t first = 0;
   while (first + 1 < sample.size() &&
          is_title(dialect, sample[first].text, sample[first + 1].text, typical))
     ++first;
   const bool has_fractions = std::ranges::any_of(
       typical, [](auto cell) { return cell.find_first_of(".,") != std::string_view::npos; });
-  const CellViews top = cells_of(dialect, sample[first].text);
+  const CellViews top = dialect.split(sample[first].text);
   const bool fits =
       top.size() == typical.size() || (top.size() + 1 == typical.size() && !dialect.number(top[0]));
   const bool has_header =
@@ -235,7 +249,7 @@ TableOutline read_table_outline(const File& file, const std::string& header) {
                                 : header == "yes");
   if (has_header && first + 1 == sample.size()) refuse("{} has no rows", file.path().string());
   outline.first_row = sample[first + (has_header ? 1 : 0)].position;
-  const CellViews names = has_header ? top : cells_of(dialect, comment);
+  const CellViews names = has_header ? top : dialect.split(comment);
   if (has_header && names.size() < typical.size()) outline.names.emplace_back();
   for (size_t i = 0; outline.names.size() < typical.size(); ++i) {
     const bool is_named = has_header || (!comment.empty() && names.size() == typical.size());

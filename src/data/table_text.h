@@ -45,7 +45,10 @@ struct Dialect {
   bool has_decimal_comma = false;
 
   /// The cells, without the blanks and quotes around them.
-  void split(std::string_view record, std::vector<std::string_view>& cells) const;
+  std::vector<std::string_view> split(std::string_view record) const;
+  /// The quick way through a record of plain numbers: reads the cells that are `wanted` into
+  /// `values`, by column. False if anything is unusual, and `split` must say what.
+  bool read_plain(std::string_view record, const std::vector<char>& wanted, double* values) const;
   /// None unless the cell is one finite number, True or False.
   std::optional<double> number(std::string_view cell) const;
 };

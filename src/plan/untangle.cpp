@@ -53,10 +53,14 @@ CallText read_call(const std::string& line, const std::string& callee) {
   return {is_argument || after.starts_with('.') ? CallText::kPassedOn : CallText::kOperand};
 }
 
-bool mentions(const std::string& line, const std::string& name) {
-  const std::string read =
-      std::regex_replace(line.substr(0, 400), std::regex(R"(^\s*[\w., ]+=(?!=))"), "");
-  return std::regex_search(read, std::regex(R"((^|[^\w.]))" + name + R"(\b)"));
+std::set<std::string> variables_read(const std::string& line) {
+  static const std::regex not_read(R"(^\s*[\w., ]+=(?!=)|#.*|\.\w+|\w+=(?!=))");
+  static const std::regex word(R"(\b[A-Za-z_]\w*)");
+  const std::string read = std::regex_replace(line.substr(0, 400), not_read, " ");
+  std::set<std::string> names(std::sregex_token_iterator(read.begin(), read.end(), word), {});
+  for (const char* name : {"return", "self", "torch", "nn", "F", "math", "None", "True", "False"})
+    names.erase(name);
+  return names;
 }
 
 /// One dropout node and the nodes that read its result.
@@ -96,7 +100,7 @@ class Tangle {
     const Node* source = Links(graph_).producer(drop_.args[0]);
     const bool is_callers_input =
         source == nullptr || !is_inside(source - graph_.nodes.data(), depth_);
-    if (!resolve_near(call, near, is_callers_input)) return false;
+    if (!resolve_near(call, near)) return false;
     // Outside the caller, the value is what it returned, or else what it was given.
     if (far.empty() || (near.empty() && !is_callers_input)) return true;
     if (near.empty() ||
@@ -136,23 +140,24 @@ class Tangle {
                                                               : std::string();
   }
 
-  bool resolve_near(const CallText& call, const std::vector<size_t>& readers,
-                    bool is_callers_input) {
+  bool resolve_near(const CallText& call, const std::vector<size_t>& readers) {
     const auto in_first_call = [&](size_t reader) { return share_call(readers[0], reader); };
     if (call.form == CallText::kOnlyDropped || readers.size() < 2 ||
         std::ranges::all_of(readers, in_first_call))
       return true;
     if (call.form == CallText::kRebinds) {
-      // `residual = x` may have come first. A reader that names x and has no other operand is safe.
-      return !is_callers_input || std::ranges::all_of(readers, [&](size_t reader) {
-        return mentions(line_of(reader), call.argument) && !is_callers_sum(reader);
+      // `residual = x` may have come first, so a reader is safe only if x is its line's one
+      // variable.
+      return std::ranges::all_of(readers, [&](size_t reader) {
+        return variables_read(line_of(reader)) == std::set{call.argument};
       });
     }
     if (call.form == CallText::kNamed) {
       return std::ranges::all_of(readers, [&](size_t reader) {
-        const bool names_input = mentions(line_of(reader), call.argument);
+        const std::set<std::string> names = variables_read(line_of(reader));
+        const bool names_input = names.contains(call.argument);
         if (names_input) restore(reader);
-        return names_input != mentions(line_of(reader), call.result);
+        return names_input != names.contains(call.result);
       });
     }
     if (call.form == CallText::kOperand && readers[0] == readers[1] &&
@@ -166,10 +171,6 @@ class Tangle {
       if (reader != readers[0] && !in_first_call(reader)) restore(reader);
     }
     return true;
-  }
-
-  bool is_callers_sum(size_t reader) const {
-    return graph_.nodes[reader].scopes.size() == depth_ && graph_.nodes[reader].inputs().size() > 1;
   }
 
   void restore(size_t reader) {

@@ -44,6 +44,9 @@ std::string title_of(const std::string& key) {
       {"aupr", "AUPR"},
       {"fpr95", "FPR95"},
       {"gpu", "GPU"},
+      {"mpi", "MPI"},
+      {"libtorch", "LibTorch"},
+      {"share_may_flip", "Share that may still flip"},
       {"risk_at_80_coverage", "Risk at 80% coverage"}};
   if (titles.contains(key)) return titles.at(key);
   std::string title = boost::replace_all_copy(key, "_", " ");
@@ -227,11 +230,11 @@ std::string page(const Json& summary, const ArrayStore& store) {
       cell(settings.at("samples")), cell(settings.at("seed")), summary.at("ranks").size(),
       summary["ranks"].size() == 1 ? "" : "s", duration_text(summary.at("seconds").at("steps")));
   html += tiles(summary.at("metrics"), 6) + charts(summary.value("curves", Json::object())) +
-          metrics(summary);
+          uncertain_rows(summary.at("most_uncertain"), store) + metrics(summary);
   html += section("Were there enough samples?",
                   "The Monte Carlo error of the means. Four times the samples halve it.",
                   tiles(summary.at("convergence")));
-  html += other_sets(summary) + uncertain_rows(summary.at("most_uncertain"), store);
+  html += other_sets(summary);
   html += section("Sites",
                   fmt::format("Where the model draws. Norms with frozen statistics: {}.",
                               summary.at("frozen_norms").size()),
