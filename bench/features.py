@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import dropcast
-from timing import best_seconds, print_header, print_row, run
+from timing import best_seconds, print_header, print_row, run, seconds_per_row
 from workloads import CACHE, WORKLOADS, fashion, load
 
 
@@ -19,21 +19,10 @@ def main() -> None:
     for ranks in (1, 2):
         launch = functools.partial(run, paths["mlp"], models["mlp"][1][:10], ranks=ranks)
         print_row([f"seconds from launch to results, mlp, {ranks} ranks", best_seconds(launch, 2)])
-    for name, n_rows in (("lenet", 3000), ("head", 100)):
-        rows, n_samples = models[name][1][:n_rows], WORKLOADS[name].n_samples
+    for name in ("lenet", "head"):
+        options = {"samples": WORKLOADS[name].n_samples, "task": "classification", "threads": 1}
         one, two = (
-            min(
-                run(
-                    paths[name],
-                    rows,
-                    samples=n_samples,
-                    task="classification",
-                    threads=1,
-                    ranks=ranks,
-                ).summary["seconds"]["steps"]
-                for _ in range(2)
-            )
-            for ranks in (1, 2)
+            seconds_per_row(paths[name], models[name][1], ranks=n, **options) for n in (1, 2)
         )
         print_row([f"speed-up of 2 ranks, {name}", one / two])
     images, labels = fashion("t10k")

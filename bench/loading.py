@@ -16,7 +16,7 @@ from torch import nn
 from torchvision import datasets, transforms
 
 import dropcast
-from timing import best_seconds, job_seconds, print_header, print_row, run
+from timing import best_seconds, print_header, print_row, run
 
 
 def write_photos(folder: Path, n_images: int) -> None:
@@ -33,10 +33,15 @@ def count_batches(loader: Iterable[object]) -> int:
     return sum(1 for _ in loader)
 
 
-def our_seconds(model: Path, data: Path, **options: Any) -> float:
-    """With start-up, in which a table is indexed. The model does next to nothing."""
-    results = run(model, data, no_dropout=True, threads=1, workers=0, **options)
-    return job_seconds(results) + float(results.summary["seconds"]["start_up"])
+def our_seconds(model: Path, data: Path, *phases: str, **options: Any) -> float:
+    """Those phases of the job, and its start-up, in which a table is indexed. The best of two."""
+    runs = (run(model, data, no_dropout=True, threads=1, workers=0, **options) for _ in range(2))
+    return min(
+        float(
+            summary["seconds"]["start_up"] + sum(summary["ranks"][0]["seconds"][p] for p in phases)
+        )
+        for summary in (results.summary for results in runs)
+    )
 
 
 def main() -> None:
@@ -58,8 +63,15 @@ def main() -> None:
                 datasets.ImageFolder(folder / str(n_rows), transforms.Compose(steps)), 32
             )
             peer = best_seconds(functools.partial(count_batches, loader))
+            # Normalising counts as compute.
             ours = our_seconds(
-                model, folder / str(n_rows), resize=256, crop=224, normalize="imagenet"
+                model,
+                folder / str(n_rows),
+                "reading",
+                "compute",
+                resize=256,
+                crop=224,
+                normalize="imagenet",
             )
             print_row(["JPEG", n_rows, peer, ours, peer / ours])
         model = dropcast.export(nn.Linear(40, 1), torch.ones(2, 40), folder / "b.pt2")
@@ -72,7 +84,7 @@ def main() -> None:
             table.write_text(head + "\n" + body * (n_rows // 30_000))
             peer, ours = (
                 best_seconds(functools.partial(pd.read_csv, table)),
-                our_seconds(model, table),
+                our_seconds(model, table, "reading"),
             )
             print_row(["CSV of 40 columns", n_rows, peer, ours, peer / ours])
 

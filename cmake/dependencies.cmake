@@ -22,6 +22,12 @@ find_package(HDF5 1.12 QUIET COMPONENTS C)
 
 add_library(dropcast_dependencies INTERFACE)
 
+# Another dependency's folder may hold the mpi.h of a different MPI.
+target_include_directories(dropcast_dependencies SYSTEM INTERFACE ${MPI_C_INCLUDE_DIRS})
+
+# pip's LibTorch finds its own CUDA libraries when it is loaded; the linker may see older ones.
+target_link_options(dropcast_dependencies INTERFACE LINKER:--allow-shlib-undefined)
+
 # These have no CMake package that all distributions ship.
 foreach(header IN ITEMS xxhash zip turbojpeg utf8proc)
   find_path(${header}_INCLUDE_DIR ${header}.h REQUIRED)

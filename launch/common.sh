@@ -27,6 +27,17 @@ build_folder() {
   if [[ $1 == cuda ]]; then echo "$root/build-cuda"; else echo "$root/build"; fi
 }
 
+# Prints where the environments are. Conda's compilers fail in a path with a space, so there .env is
+# a link into the user's cache.
+environment_folder() {
+  if [[ $root == *" "* && ! -e $root/.env ]]; then
+    local cache
+    cache=${XDG_CACHE_HOME:-$HOME/.cache}/dropcast/$(cksum <<<"$root" | cut -d' ' -f1)
+    mkdir -p "$cache" && ln -sfn "$cache" "$root/.env"
+  fi
+  readlink -m "$root/.env"
+}
+
 # Prints the path of micromamba, mamba or conda, fetching micromamba if there is none.
 find_conda() {
   local name fetched=$root/.env/micromamba
@@ -45,7 +56,8 @@ find_conda() {
 # Makes .env/NAME from launch/env/NAME.yml, unless it is up to date. Leaves out the packages that
 # match the second argument.
 make_environment() {
-  local prefix=$root/.env/$1 packages conda
+  local prefix packages conda
+  prefix=$(environment_folder)/$1
   mapfile -t packages < <(sed -n 's/^  - //p' "$root/launch/env/$1.yml" | grep -Ev "${2:-^$}")
   [[ $(cat "$prefix/.packages" 2>/dev/null) != "${packages[*]}" ]] || return 0
   conda=$(find_conda)

@@ -5,9 +5,10 @@ set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 # The CUDA build runs on the CPU too, and other hosts may have GPUs where this one has none.
-for kind in "$(flavour)" cuda cpu; do
-  [[ $kind != cpu || -n ${DROPCAST_FLAVOUR:-} || " $* " != *" --host"* || ! -x $root/build-cuda/bin/dropcast ]] || continue
-  launcher=$(build_folder "$kind")/bin/dropcast-mpirun
-  [[ ! -x ${launcher%-mpirun} ]] || exec "$launcher" "$@"
+first=$(flavour)
+[[ -n ${DROPCAST_FLAVOUR:-} || " $* " != *" --host"* ]] || first=cuda
+for kind in "$first" cuda cpu; do
+  program=$(build_folder "$kind")/bin/dropcast
+  [[ ! -x $program ]] || exec "$program-mpirun" "$@"
 done
 die "dropcast is not built yet. Run launch/setup.sh"

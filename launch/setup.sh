@@ -27,7 +27,7 @@ for option in "$@"; do
   esac
 done
 
-prefix=$root/.env/$kind
+prefix=$(environment_folder)/$kind
 build=$(build_folder "$kind")
 # Once chosen, the site's MPI stays, so that the demo and the tests don't undo the choice.
 [[ -n $mpicc || ! -f $build/site-mpi ]] || mpicc=$(cat "$build/site-mpi")

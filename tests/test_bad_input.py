@@ -53,6 +53,12 @@ def test_bad_arrays(lab, small, data, cause):
     assert cause in lab.refusal(small, data, "--batch-size", 8, ranks=3)
 
 
+def test_a_model_that_is_too_large_is_named_as_such(lab):
+    with open(path := lab.path(".pt2"), "wb") as sparse:
+        sparse.truncate(2**42)
+    assert "too large for the device" in lab.refusal(path, X)
+
+
 def test_a_cut_or_missing_input(lab, small):
     assert "cut short" in lab.refusal(small, cut(lab, lab.array(X)), ranks=2)
     assert "No such file" in lab.refusal(small, lab.path(".npy"), ranks=2)
@@ -67,6 +73,8 @@ def test_a_nan_in_the_output_names_its_row(lab):
     out = lab.path()
     assert "row 41 is NaN" in lab.refusal(model, with_value(-11), ranks=2, out=out)
     assert not (out / "summary.json").exists()
+    options = ["--split", "rows", "--save-samples", "--batch-size", 2]
+    assert "row 41 is NaN" in lab.refusal(model, with_value(-11), *options, ranks=3)
     assert lab.run(model, X, out=out).mean.shape == X.shape
 
 

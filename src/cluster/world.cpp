@@ -79,15 +79,11 @@ void World::together(const std::function<void()>& work) const {
   failure.raise();
 }
 
-void World::or_end_job(const std::function<void()>& work) const {
-  try {
-    work();
-  } catch (const std::exception&) {
-    if (!watchdog_) throw;
-    Failure failure = Failure::current();
-    if (failure.exit_code != kExitBadInput) failure.message = name(rank()) + ": " + failure.message;
-    watchdog_->end_job(failure);
-  }
+void World::end_job() const {
+  if (!watchdog_) throw;
+  Failure failure = Failure::current();
+  if (failure.exit_code != kExitBadInput) failure.message = name(rank()) + ": " + failure.message;
+  watchdog_->end_job(failure);
 }
 
 bool is_first_launched() {

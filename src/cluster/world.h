@@ -42,9 +42,9 @@ class World {
   /// rank throws the first such error.
   void together(const std::function<void()>& work) const;
 
-  /// Runs `work`, which may communicate. If it throws, other ranks may be waiting for this one, so
-  /// the job's processes are ended. In a world of one, the error just passes.
-  void or_end_job(const std::function<void()>& work) const;
+  /// For an exception that is being handled where other ranks may be waiting for this one: ends the
+  /// job's processes with it. In a world of one, it throws it again.
+  [[noreturn]] void end_job() const;
 
  private:
   Group all_;

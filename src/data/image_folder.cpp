@@ -97,8 +97,11 @@ class Images final : public Source {
                (listing_.root / listing_.names[row]).string(), shape_text(image.sizes()),
                shape_text(row_shape()));
       }
-      const at::Tensor target = batch[row - rows.begin].copy_(image);
-      if (!is_mask_) target.div_(settings_.input_scale.value_or(255));
+      if (is_mask_) {
+        batch[row - rows.begin].copy_(image);
+      } else {
+        write_scaled(image, batch[row - rows.begin].data_ptr<float>());
+      }
     }
     return batch;
   }
@@ -112,6 +115,21 @@ class Images final : public Source {
   }
 
  private:
+  /// One pass, where ATen would take one to convert and one to divide.
+  void write_scaled(const at::Tensor& image, float* output) const {
+    std::array<float, 256> levels{};
+    for (size_t i = 0; i < levels.size(); ++i)
+      levels[i] = static_cast<float>(i) / static_cast<float>(settings_.input_scale.value_or(255));
+    const int64_t width = image.size(2);
+    const int64_t step = image.stride(2);
+    for (int64_t line = 0; line < image.size(0) * image.size(1); ++line) {
+      const uint8_t* pixels = image.const_data_ptr<uint8_t>() +
+                              line / image.size(1) * image.stride(0) +
+                              line % image.size(1) * image.stride(1);
+      for (int64_t x = 0; x < width; ++x) *output++ = levels[pixels[x * step]];
+    }
+  }
+
   /// uint8 [channels, height, width].
   at::Tensor load(int64_t row) const {
     const File file = File::read(listing_.root / listing_.names[row], "image");

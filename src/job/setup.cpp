@@ -1,6 +1,7 @@
 #include "job/setup.h"
 
 #include <ATen/Parallel.h>
+#include <unistd.h>
 
 #include "job/precision.h"
 #include "job/settings.h"
@@ -24,6 +25,21 @@ std::string first_difference(const Json& expected, const Json& actual) {
 
 bool tallies_blocks(const Settings& settings) {
   return settings.sampler == "stratified" && settings.samples >= kLeastBlocks * settings.block_size;
+}
+
+/// On the CPU, loading would not fail: the system would kill the process.
+void check_model_fits(const std::filesystem::path& model, const Placement& placement,
+                      int n_local_ranks) {
+  const auto n_bytes = static_cast<double>(File::read(model, "model").size());
+  const auto available = static_cast<double>(
+      placement.gpu ? placement.gpu->total_bytes
+                    : ::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE) / n_local_ranks);
+  if (n_bytes <= available) return;
+  refuse(
+      "the model {} is too large for the device: every rank holds all of its {:.1f} GB, and {} has "
+      "{:.1f} GB for one",
+      model.string(), n_bytes / 1e9, placement.gpu ? placement.gpu->name : placement.host,
+      available / 1e9);
 }
 
 Settings checked(const World& world, Settings settings) {
@@ -51,6 +67,7 @@ Setup::Setup(const World& ranks, Settings given)
     if (world.is_root()) folder = std::make_unique<Folder>(settings);
   });
   world.together([&] {
+    check_model_fits(settings.model, placements[world.rank()], world.node().size());
     file = open_model(settings.model, device);
     model_digest = File::read(settings.model, "model").digest();
     if (!is_leader()) return;

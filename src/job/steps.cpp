@@ -51,11 +51,23 @@ class Steps {
     return future.get();
   }
 
+  /// An error in the lane ends the job there: its next call would not match the other ranks'.
+  template <typename Job>
+  std::future<std::invoke_result_t<Job>> in_lane(Job job) {
+    return lane_.submit([this, job = std::move(job)]() mutable {
+      try {
+        return job();
+      } catch (const std::exception&) {
+        setup_.world.end_job();
+      }
+    });
+  }
+
   /// Runs `job` in the lane, after the device has done what this thread has asked of it so far.
   /// The job's tensors live until the lane's own work on the device is done too.
   template <typename Job>
   std::future<std::invoke_result_t<Job>> hand_over(Job job) {
-    return lane_.submit([this, fence = Fence(setup_.device), job = std::move(job)]() mutable {
+    return in_lane([this, fence = Fence(setup_.device), job = std::move(job)]() mutable {
       fence.wait();
       const auto drain = c10::make_scope_exit([this] { Fence(setup_.device).wait(); });
       return job();
@@ -64,7 +76,7 @@ class Steps {
 
   /// Gives nothing if the job is to stop.
   std::future<std::optional<Batch>> broadcast(int64_t step) {
-    return lane_.submit([this, step]() -> std::optional<Batch> {
+    return in_lane([this, step]() -> std::optional<Batch> {
       if (step == exchange_.n_steps() || exchange_.vote(wants_to_stop_)) return std::nullopt;
       return exchange_.broadcast(step);
     });
@@ -156,9 +168,11 @@ bool run_steps(const Setup& setup, Recorder* recorder, const std::atomic<bool>& 
                PhaseTimes& times) {
   // The steps outlive the handler: their lane may be waiting for other ranks when an error comes.
   Steps steps(setup, recorder, wants_to_stop, times);
-  bool is_complete = false;
-  setup.world.or_end_job([&] { is_complete = steps.run(); });
-  return is_complete;
+  try {
+    return steps.run();
+  } catch (const std::exception&) {
+    setup.world.end_job();
+  }
 }
 
 }  // namespace dropcast

@@ -12,7 +12,7 @@ constexpr int64_t kMiB = 1 << 20;
 /// large weights are worth a larger run.
 int64_t items_per_run(const Cost& cost, const Workload& work) {
   const int64_t n_bytes = work.gpu_bytes > 0 ? std::min(work.gpu_bytes / 16, 2048 * kMiB)
-                                             : std::clamp(cost.weight_bytes, kMiB, 48 * kMiB);
+                                             : std::clamp(2 * cost.weight_bytes, kMiB, 48 * kMiB);
   return std::max<int64_t>(n_bytes / cost.peak_bytes, 1);
 }
 
