@@ -118,6 +118,8 @@ def test_a_bad_cell_is_named(lab, echo, line, cell, cause):
 
 
 def test_choices_that_would_be_guesses(lab, echo):
+    with_sum = pd.concat([TABLE, TABLE.sum().to_frame("Total").T]).to_csv()
+    assert "line 72 of" in lab.refusal(echo, lab.text(with_sum))
     FORMATS["two.npz:x"](lab.folder / "two.npz")
     assert "several arrays: y, x" in lab.refusal(echo, lab.folder / "two.npz")
     assert "channels last" in lab.refusal(echo, X.transpose(0, 2, 1))

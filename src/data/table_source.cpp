@@ -113,6 +113,16 @@ class Table final : public Source {
       indexed = records.position().offset;
     }
     shape_ = {n_rows, std::ssize(columns_)};
+    for_each_row({n_rows - 1, n_rows}, [&](const Records& last) {
+      const std::string first = cell_text(outline_.dialect.split(last.text())[0]);
+      if (!boost::iequals(first, "total") && !boost::iequals(first, "grand total") &&
+          !boost::iequals(first, "sum"))
+        return;
+      refuse(
+          "line {} of {} starts with {:?}, so it looks like a sum and not a row. Remove or rename "
+          "it",
+          last.position().line, path(), first);
+    });
   }
 
   template <typename Visit>
