@@ -186,7 +186,10 @@ bool Dialect::read_plain(std::string_view record, const std::vector<char>& wante
   const char* next = record.data();
   const char* end = next + record.size();
   for (size_t column = 0; column < wanted.size(); ++column) {
-    if (column > 0 && (next == end || *next++ != separator)) return false;
+    if (column > 0) {
+      if (next == end || *next != separator) return false;
+      ++next;
+    }
     if (wanted[column] == 0) {
       if (next == end || *next == '"' || *next == ' ') return false;
       next = std::find(next, end, separator);
