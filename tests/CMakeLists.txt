@@ -1,15 +1,23 @@
 find_package(GTest REQUIRED CONFIG)
+
+# The verifier and the planted faults.
+file(GLOB check_sources CONFIGURE_DEPENDS checks/*.cpp)
+add_library(checks OBJECT ${check_sources})
+target_compile_options(checks PRIVATE -O0)
+target_link_libraries(checks PUBLIC dropcast_core)
+
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${unit_sources})
 set_target_properties(unit_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(unit_tests PRIVATE -O0)
-target_link_libraries(unit_tests PRIVATE dropcast_core GTest::gmock)
+target_link_libraries(unit_tests PRIVATE dropcast_core checks GTest::gmock)
 
-foreach(suite IN ITEMS Philox Masks Placement Grid Rewrites Split Devices Kernels)
+foreach(suite IN ITEMS Philox Masks Placement Grid Axes Rewrites Split Devices Kernels)
   add_test(NAME ${suite} COMMAND unit_tests --gtest_filter=${suite}.*)
 endforeach()
 add_test(NAME OnRanks COMMAND "${MPIEXEC_EXECUTABLE}" ${MPIEXEC_NUMPROC_FLAG} 2
   $<TARGET_FILE:unit_tests> --gtest_filter=OnRanks.*)
+set_tests_properties(Axes Rewrites Split PROPERTIES ENVIRONMENT DROPCAST_TEST_VERIFY=1)
 set_tests_properties(OnRanks PROPERTIES ENVIRONMENT
   "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;OMPI_MCA_rmaps_base_oversubscribe=1;PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe")
 
@@ -24,8 +32,16 @@ else()
   target_link_libraries(unit_tests PRIVATE mock_gpu)
 
   add_executable(dropcast_mock)
-  target_link_libraries(dropcast_mock PRIVATE dropcast_cli dropcast_core mock_gpu)
+  target_link_libraries(dropcast_mock PRIVATE dropcast_cli dropcast_core checks mock_gpu)
   set_target_properties(dropcast_mock PROPERTIES OUTPUT_NAME dropcast
     RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/mock")
   configure_file(../launch/dropcast-mpirun.in "${PROJECT_BINARY_DIR}/mock/dropcast-mpirun" @ONLY)
 endif()
+
+# For tests/many_models.py, which builds it.
+add_executable(many_jobs EXCLUDE_FROM_ALL many_jobs/main.cpp ../src/cli/options.cpp)
+target_compile_options(many_jobs PRIVATE -O0)
+target_link_libraries(many_jobs PRIVATE dropcast_core dropcast_gpu checks Boost::program_options)
+set_target_properties(many_jobs PROPERTIES OUTPUT_NAME dropcast UNITY_BUILD OFF
+  RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/many")
+configure_file(../launch/dropcast-mpirun.in "${PROJECT_BINARY_DIR}/many/dropcast-mpirun" @ONLY)

@@ -114,6 +114,8 @@ struct Settings {
   std::optional<int> workers;
   double timeout_s = 60;
   bool quiet = false;
+  bool no_rewrites = false;
+  bool no_audit = false;
 };
 
 }  // namespace dropcast

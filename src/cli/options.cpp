@@ -159,7 +159,7 @@ po::options_description site_options(SiteSettings& s) {
   options.add_options()
       ("no-dropout", po::bool_switch(&s.no_dropout), "One plain evaluation pass")
       ("attention-dropout", optional_value(s.attention_rate, "P"), "The rate for all attention, which a file saved in eval mode has lost")
-      ("sites", po::value(&s.only)->value_name("PATTERN"), "Only these sites, as inspect names them; * matches anything. Repeats")
+      ("sites", po::value(&s.only)->value_name("PATTERN"), "Only these sites, as inspect names them; * matches anything. A file saved in eval mode needs it. Repeats")
       ("skip-sites", po::value(&s.skip)->value_name("PATTERN"), "Not these sites. Repeats")
       ("last-site", po::bool_switch(&s.only_last), "Only the last site")
       ("rate", rates_value(s.rates, "--rate"), "Another rate for these sites, or with P alone for all. Repeats")
@@ -228,6 +228,14 @@ po::options_description rank_options(Settings& s) {
       ("timeout", value(s.timeout_s, "SECONDS"), "A rank that is frozen for this long ends the job");
   return options;
 }
+
+po::options_description fault_options(Settings& s) {
+  po::options_description options("Finding faults", kHelpWidth);
+  options.add_options()
+      ("no-rewrites", po::bool_switch(&s.no_rewrites), "Run the file's own graph, one sample of a few rows at a time")
+      ("no-audit", po::bool_switch(&s.no_audit), "Don't compare the running plan with that graph");
+  return options;
+}
 // clang-format on
 
 /// Adds the command's options, and returns its usage line.
@@ -242,7 +250,8 @@ std::string describe(Command& command, po::options_description& options,
         .add(data_options(settings));
     options.add(site_options(settings.sites))
         .add(device_options(settings))
-        .add(rank_options(settings));
+        .add(rank_options(settings))
+        .add(fault_options(settings));
     return "run --model FILE --input PATH --out DIR [OPTIONS]";
   }
   if (command.name == "inspect") {

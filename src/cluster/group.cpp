@@ -171,4 +171,11 @@ void Group::receive(int from, void* data, int64_t n_bytes) const {
   });
 }
 
+std::string first_nonempty(const Group& group, const std::string& text) {
+  for (const std::string& other : group.all_gather(text)) {
+    if (!other.empty()) return other;
+  }
+  return {};
+}
+
 }  // namespace dropcast

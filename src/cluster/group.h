@@ -48,4 +48,7 @@ class Group {
   int size_ = 1;
 };
 
+/// Collective. The text of the first rank that has any.
+std::string first_nonempty(const Group& group, const std::string& text);
+
 }  // namespace dropcast

@@ -1,6 +1,7 @@
 #include "data/inputs.h"
 #include "job/job.h"
 #include "job/settings.h"
+#include "model/graph_text.h"
 #include "plan/plan.h"
 #include "support/errors.h"
 
@@ -50,21 +51,29 @@ std::string sites_text(const std::vector<Site>& sites) {
   return text;
 }
 
-std::string plan_text(const Plan& plan, int64_t n_samples) {
+std::string plan_text(const Analysis& model, const Plan& plan, int64_t n_samples) {
   std::string text = "outputs:\n";
-  for (const PlannedOutput& output : plan.outputs) {
+  for (const ModelOutput& output : model.outputs) {
     text += fmt::format("  {}  {}  rows of {}\n", output.name, dtype_text(output.dtype),
                         shape_text(output.row_shape));
   }
-  text += sites_text(plan.sites);
-  text += fmt::format("frozen norms: {}\n", plan.frozen_norms.size());
-  for (const std::string& name : plan.frozen_norms) text += fmt::format("  {}\n", name);
-  const auto [shared, sampled] = plan.dense_flops;
+  text += sites_text(model.sites);
+  if (model.mode == SavedMode::kEvaluation)
+    text +=
+        "  saved in eval mode, so it may have lost others: save with dropcast.export, or give "
+        "--sites\n";
+  text += fmt::format("frozen norms: {}\n", model.frozen_norms.size());
+  for (const std::string& name : model.frozen_norms) text += fmt::format("  {}\n", name);
+  const auto [shared, sampled] = model.dense_flops;
   const double pass = std::max(shared + sampled, 1.0);
   text += fmt::format(
       "shared arithmetic: {:.1f}% of {:.3g} MFLOP a row, so {} samples cost {:.1f} plain passes\n",
       100 * shared / pass, pass / 1e6, n_samples,
       (shared + sampled * static_cast<double>(n_samples)) / pass);
+  if (!model.runs_alone.empty())
+    return text +
+           fmt::format("rows and samples run one at a time, because of {}\n", model.runs_alone);
+  if (plan.trimming) text += "padding is trimmed\n";
   return text + fmt::format("samples of a row run {}\n",
                             plan.takes_one_sample ? "one at a time" : "together");
 }
@@ -75,17 +84,16 @@ std::string inspect_model(const Settings& settings, bool shows_graph) {
   const c10::InferenceMode inference;
   check_site_settings(settings.sites);
   const auto file = open_model(settings.model, at::kCPU);
-  Tensors rows = settings.data.inputs.empty() ? made_up_rows(*file) : first_rows(*file, settings);
+  const Tensors rows =
+      settings.data.inputs.empty() ? made_up_rows(*file) : first_rows(*file, settings);
   if (rows.empty()) {
     return inputs_text(*file) + file->outline() +
            "The file holds no shapes. Give --input to see all of its sites, its outputs, its norms "
            "and its arithmetic.\n";
   }
-  const Model model = file->model(rows);
-  std::erase_if(rows, [](const at::Tensor& tensor) { return !tensor.defined(); });
-  const Plan plan = make_plan(
-      model, rows, {settings.sites, settings.output, at::kCPU, settings.samples, settings.augment});
-  std::string text = inputs_text(*file) + plan_text(plan, settings.samples);
+  const Analysis model = analyse(*file, rows, {settings.sites, settings.output, settings.augment});
+  const Plan plan = make_plan(model, {Rewrites::kAll, at::kCPU, settings.samples});
+  std::string text = inputs_text(*file) + plan_text(model, plan, settings.samples);
   if (!shows_graph) return text;
   return text + "\nshared part:\n" + to_text(plan.shared.graph()) + "\nsampled part:\n" +
          to_text(plan.sampled.graph());

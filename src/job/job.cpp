@@ -15,11 +15,17 @@ void say(const Setup& setup, const std::string& text) {
 std::string opening_text(const Setup& setup) {
   std::string text =
       fmt::format("dropcast: rows {}, samples {}, sites {}, on {} {} rank{} ({})\n", setup.rows.end,
-                  setup.settings.samples, std::ranges::count_if(setup.plan.sites, &Site::is_on),
+                  setup.settings.samples, std::ranges::count_if(setup.model.sites, &Site::is_on),
                   setup.world.size(), setup.device.is_cpu() ? "CPU" : "GPU",
                   setup.world.size() == 1 ? "" : "s", setup.transport->name());
   if (!setup.transport_note.empty()) {
     text += fmt::format("dropcast: using MPI, since NCCL can't serve: {}\n", setup.transport_note);
+  }
+  if (!setup.model.runs_alone.empty()) {
+    text += fmt::format(
+        "dropcast: rows and samples run one at a time, since the graph does not show that {} keeps "
+        "rows apart\n",
+        setup.model.runs_alone);
   }
   if (setup.rows.begin > 0)
     text += fmt::format("dropcast: resuming from row {}\n", setup.rows.begin);
@@ -32,7 +38,7 @@ bool run_job(const World& world, const Settings& settings, const std::atomic<boo
   const c10::InferenceMode inference;
   RunTimes times;
   const Stopwatch start_up;
-  const Setup setup(world, settings);
+  Setup setup(world, settings);
   if (setup.is_finished) {
     say(setup,
         fmt::format("dropcast: {} already holds the finished results\n", settings.out.string()));
@@ -46,8 +52,15 @@ bool run_job(const World& world, const Settings& settings, const std::atomic<boo
   times.start_up_s = start_up.seconds();
 
   const Stopwatch steps;
-  const Outcome outcome =
-      run_steps(setup, recorder ? &*recorder : nullptr, wants_to_stop, times.phases);
+  Outcome outcome = run_steps(setup, recorder ? &*recorder : nullptr, wants_to_stop, times.phases);
+  while (!outcome.mismatch.empty()) {
+    // Rows that the audit has not seen may be wrong too.
+    world.together([&] {
+      if (recorder) recorder->start_again();
+    });
+    setup.turn_rewrites_off(outcome.mismatch);
+    outcome = run_steps(setup, recorder ? &*recorder : nullptr, wants_to_stop, times.phases);
+  }
   world.together([&] {
     if (recorder) recorder->close();
   });

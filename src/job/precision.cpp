@@ -23,7 +23,8 @@ void use_precision(const std::string& precision, const std::optional<Gpu>& gpu) 
            gpu ? gpu->name : "CPU");
   }
   // Left alone, cuDNN rounds float32 to TF32, and may pick kernels whose sums vary between runs.
-  at::globalContext().setAllowTF32CuDNN(precision == "tf32");
+  // A plan's convolutions ask for TF32 themselves.
+  at::globalContext().setAllowTF32CuDNN(false);
   at::globalContext().setAllowTF32CuBLAS(precision == "tf32");
   at::globalContext().setDeterministicCuDNN(true);
 }

@@ -107,7 +107,7 @@ void Recorder::write_samples(Range positions, Range samples, const at::Tensor& v
 }
 
 void Recorder::checkpoint() {
-  setup_.folder->checkpoint(setup_.identity.get(), n_done_);
+  setup_.folder->checkpoint(setup_.identity.get(), n_done_, setup_.mismatches);
   since_checkpoint_ = {};
 }
 
@@ -115,6 +115,14 @@ void Recorder::end_step() {
   enqueue([this] {
     if (since_checkpoint_.seconds() >= setup_.settings.checkpoint_every_s) checkpoint();
   });
+}
+
+void Recorder::start_again() {
+  enqueue([this] {
+    n_done_ = 0;
+    progress_ = {setup_.rows.end, 0, setup_.settings.quiet};
+  });
+  close();
 }
 
 void Recorder::close() {

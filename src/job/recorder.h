@@ -26,6 +26,8 @@ class Recorder {
   void write_samples(Range positions, Range samples, const at::Tensor& values);
   /// Checkpoints if it is time to. Only here, so that a resumed run has the same batches.
   void end_step();
+  /// Makes no row count as done, in the checkpoint too. Their arrays will be written over.
+  void start_again();
   /// Waits for the writes, and checkpoints.
   void close();
 

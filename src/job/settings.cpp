@@ -77,6 +77,12 @@ void check_sampling_settings(Settings& settings) {
   check_range("--samples", settings.samples, 1, kMostSamples);
   check_choice("--sampler", settings.sampler, {"independent", "stratified"});
   check_choice("--precision", settings.precision, {"fp32", "tf32", "bf16", "fp16"});
+  if (settings.precision != "fp32" && (settings.no_rewrites || settings.no_audit)) {
+    refuse(
+        "--precision {} is a rewrite that the audit must check, so it does not go with "
+        "--no-rewrites or --no-audit",
+        settings.precision);
+  }
   check_choice("--split", settings.split, {"auto", "samples", "rows"});
   check_range("--block-size", settings.block_size, kBlockSamples, 1024);
   if (settings.block_size % kBlockSamples != 0)
@@ -190,7 +196,9 @@ Json shared_settings(const Settings& settings) {
                {"split", settings.split},
                {"transport", settings.transport},
                {"batch_size", settings.batch_size},
-               {"timeout", settings.timeout_s}});
+               {"timeout", settings.timeout_s},
+               {"no_rewrites", settings.no_rewrites},
+               {"no_audit", settings.no_audit}});
   return json;
 }
 

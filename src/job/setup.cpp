@@ -92,11 +92,19 @@ Setup::Setup(const World& ranks, Settings given)
       refuse("the input differs from that of rank 0. Every node must see the same files");
     }
     const auto* places = shared[0].const_data_ptr<int64_t>();
-    make_plan_and_task(*file, {places, places + shared[0].numel()});
+    make_model_and_task(*file, {places, places + shared[0].numel()});
   });
   examples = Batch::of(broadcast_with_shapes(world.all(), examples.tensors()));
-  world.together([&] { choose_sizes(); });
+  file.reset();
+  world.together([&] { describe_statistics(); });
   find_start(model_digest);
+  // A resumed run goes on without the rewrites that the audit has turned off.
+  const Json before = Json::parse(
+      world.all().broadcast(json_text(folder ? folder->previous_mismatches() : Json::array())));
+  mismatches = before.get<std::vector<std::string>>();
+  if (!is_finished)
+    plan_with(settings.no_rewrites ? Rewrites::kNone
+                                   : static_cast<Rewrites>(std::min<size_t>(mismatches.size(), 2)));
 }
 
 int Setup::n_workers() const {
@@ -109,8 +117,8 @@ void Setup::use_device() const {
 }
 
 bool Setup::scores_plain_pass() const {
-  return settings.data.has_labels() && std::ranges::any_of(plan.sites, &Site::is_on) &&
-         plan.has_plain_pass() && !task->scored_arrays().empty();
+  return settings.data.has_labels() && std::ranges::any_of(model.sites, &Site::is_on) &&
+         model.has_plain_pass() && !task->scored_arrays().empty();
 }
 
 void Setup::check_agreement(const std::string& what, const std::string& text) const {
@@ -122,21 +130,14 @@ void Setup::check_agreement(const std::string& what, const std::string& text) co
   });
 }
 
-void Setup::make_plan_and_task(const ModelFile& file, const Shape& places) {
-  const Tensors inputs = to_device(examples.inputs, device);
+void Setup::make_model_and_task(const ModelFile& file, const Shape& places) {
   Tensors by_place(file.inputs().size());
-  for (size_t i = 0; i < places.size(); ++i) by_place[places[i]] = inputs[i];
-  // Every rank must choose the same rewrites, so all weigh them by the largest share.
-  const int64_t largest_share = grid.samples(0, settings.samples).size();
-  const auto specs = collect(places, [&](int64_t place) { return file.inputs()[place]; });
-  plan = make_plan(file.model(by_place), inputs,
-                   {settings.sites, settings.output, device, largest_share, settings.augment,
-                    settings.task.name == "segmentation",
-                    std::ranges::any_of(specs, &InputSpec::has_dynamic_length),
-                    product_dtype(settings.precision)});
-  plan.has_half_precision |= settings.precision == "tf32";
-  check_sites(plan, settings.sites);
-  task = make_task(settings, plan);
+  for (size_t i = 0; i < places.size(); ++i) by_place[places[i]] = examples.inputs[i].to(device);
+  model = analyse(
+      file, by_place,
+      {settings.sites, settings.output, settings.augment, settings.task.name == "segmentation"});
+  check_sites(model.sites, model.mode, settings.sites);
+  task = make_task(settings, model);
   if (const auto scores = task->scores();
       !settings.task.rank_by.empty() && std::ranges::count(scores, settings.task.rank_by) == 0) {
     refuse("--rank-by {} is not a score of this task. It has: {}", settings.task.rank_by,
@@ -144,11 +145,6 @@ void Setup::make_plan_and_task(const ModelFile& file, const Shape& places) {
   }
   if (dataset) prepare_dataset();
   check_kernels(device);
-  check_plan(plan, inputs, device, settings.seed);
-  sampling.trimming = find_trimming(plan, specs, inputs, task->ignores_padding());
-  // Only the rewritten weights are needed from here on.
-  plan.plain = {};
-  plan.pure = {};
 }
 
 void Setup::prepare_dataset() {
@@ -165,40 +161,16 @@ void Setup::prepare_dataset() {
     names.classes = dataset->main().class_names();
 }
 
-void Setup::choose_sizes() {
-  std::vector<PlannedOutput> all = plan.outputs;
-  all.insert(all.end(), plan.added_outputs.begin(), plan.added_outputs.end());
-  const Tensors outputs = collect(all, [](const PlannedOutput& output) {
+void Setup::describe_statistics() {
+  std::vector<ModelOutput> all = model.outputs;
+  all.insert(all.end(), model.added_outputs.begin(), model.added_outputs.end());
+  const Tensors outputs = collect(all, [](const ModelOutput& output) {
     return at::ones(with_rows(1, with_rows(1, output.row_shape)), output.dtype);
   });
   example_features = task->features(outputs, take_rows(examples.labels, {0, 1}));
-  Workload work;
-  work.n_rows = ceil_div(rows.end, grid.n_row_groups);
-  work.n_samples = grid.samples(0, settings.samples).size();
-  for (const at::Tensor& input : examples.inputs) {
-    work.input_row_bytes += static_cast<int64_t>(input[0].nbytes());
-  }
-  work.n_features = example_features.values.size(2);
-  work.batch_rows = settings.batch_size;
-  work.group_size = grid.group_size;
-  // The ranks must agree on the batches, so all size their work for the weakest.
-  work.n_threads = std::ranges::min(placements, {}, &Placement::n_threads).n_threads;
-  work.gpu_bytes = least_gpu_bytes(placements);
-  stopping = {settings.block_size, settings.tolerance, task->n_judged(), tallies_blocks(settings)};
-  work.run_samples = stopping.tolerance || stopping.tallies_blocks
-                         ? std::min(work.n_samples, stopping.block)
-                         : work.n_samples;
-  work.can_trim = sampling.trimming.has_value();
-  sampling.device = device;
-  sampling.seed = settings.seed;
-  if (settings.sampler == "stratified")
-    sampling.stratum = static_cast<uint32_t>(settings.block_size);
-  sampling.tiling = choose_tiling(plan, work);
-  if (!sampling.tiling.tiles_run_shared_part) sampling.trimming.reset();
-
-  if (sampling.tiling.replayed_items == 0) return;
-  const Batch first = examples.map([&](const at::Tensor& tensor) { return tensor.to(device); });
-  if (!can_replay(plan, *task, first.inputs, first.labels)) sampling.tiling.replayed_items = 0;
+  stopping = {settings.block_size,      settings.tolerance,
+              task->n_judged(),         task->judges_probabilities(),
+              tallies_blocks(settings), collect(model.sites, &Site::rate)};
 }
 
 void Setup::find_start(const std::string& model_digest) {
@@ -212,7 +184,7 @@ void Setup::find_start(const std::string& model_digest) {
       return Json::parse(json_text(result));
     });
     if (folder->previous().is_null()) return;
-    const Json& before = folder->previous().at("identity");
+    Json before = folder->previous().at("identity");
     for (const std::string file : {"model", "input"}) {
       if (before.at(file) == identity.get().at(file)) continue;
       refuse(
@@ -220,6 +192,9 @@ void Setup::find_start(const std::string& model_digest) {
           "--overwrite to start again",
           settings.out.string(), file);
     }
+    // All sites are wanted either way. A file saved in eval mode needs it said.
+    if (before.at("sites").empty() && identity.get().at("sites") == Json{"*"})
+      before.erase("sites");
     if (const std::string changed = first_difference(before, identity.get()); !changed.empty()) {
       refuse(
           "can't resume {}: the setting {} has changed since that run began. Use the same "

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 
+#include "audit/schedule.h"
 #include "cluster/grid.h"
 #include "cluster/placement.h"
 #include "data/dataset.h"
@@ -35,12 +36,15 @@ struct Setup {
   std::string model_format;
   /// The first rows, on the host. They show every rank the shapes of a batch.
   Batch examples;
-  Plan plan;
+  Analysis model;
   std::unique_ptr<Task> task;
-  SamplerOptions sampling;
   StoppingRule stopping;
   /// What the task makes of one row and one sample, for shapes and dtypes.
   Features example_features;
+  Plan plan;
+  SamplerOptions sampling;
+  /// What the audit has found, each of which has turned some rewrites off.
+  std::vector<std::string> mismatches;
 
   /// On rank 0: what a resumed run must have unchanged. Hashing the input takes a while.
   std::shared_future<Json> identity;
@@ -55,12 +59,21 @@ struct Setup {
   bool scores_plain_pass() const;
   /// Makes the calling thread compute on this rank's device.
   void use_device() const;
+  Auditor make_auditor() const { return {model, plan, sampling, settings.precision}; }
+  AuditSchedule audit_schedule(const Auditor& auditor) const;
+
+  /// Collective. After a mismatch: says so, plans with fewer rewrites, and makes all rows undone.
+  /// Throws if the plan had none.
+  void turn_rewrites_off(const std::string& mismatch);
 
  private:
   void check_agreement(const std::string& what, const std::string& text) const;
-  void make_plan_and_task(const ModelFile& file, const Shape& places);
+  void make_model_and_task(const ModelFile& file, const Shape& places);
   void prepare_dataset();
+  void describe_statistics();
+  void plan_with(Rewrites rewrites);
   void choose_sizes();
+  std::string audit_first_rows() const;
   void find_start(const std::string& model_digest);
 };
 

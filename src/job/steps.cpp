@@ -21,6 +21,8 @@ class Steps {
         times_(times),
         sampler_(setup.plan, *setup.task, sampler_options()),
         exchange_(setup, recorder, times),
+        auditor_(setup.make_auditor()),
+        trail_(setup.audit_schedule(auditor_)),
         lane_(1, [&setup] {
           setup.use_device();
           if (!setup.device.is_cpu()) use_transfer_stream();
@@ -34,7 +36,11 @@ class Steps {
       const std::optional<Arrival> arrival = wait(arriving);
       if (!arrival) break;
       arriving = broadcast(step + 1);
-      if (exchange_.positions(step).empty()) continue;
+      if (exchange_.positions(step).empty()) {
+        wait(leaving);
+        leaving = in_lane([this, step, arrival] { audit(step, *arrival); });
+        continue;
+      }
       Fence begun(setup_.device);
       Share share = compute(step, *arrival);
       Fence ended(setup_.device);
@@ -42,13 +48,17 @@ class Steps {
       leaving = hand_over([this, step, arrival, share = std::move(share), begun = std::move(begun),
                            ended = std::move(ended)]() mutable {
         if (!setup_.device.is_cpu()) gpu_s_ += begun.seconds_until(ended);
-        exchange_.gather(step, arrival->batch, share);
+        audit(step, *arrival);
+        if (mismatch_.empty()) exchange_.gather(step, arrival->batch, share);
       });
     }
     wait(leaving);
+    leaving = in_lane([this] { check_held_rows(); });
+    wait(leaving);
     // What this thread measured there is only the time to queue the work.
     if (!setup_.device.is_cpu()) times_.set(Phase::kCompute, gpu_s_);
-    return {step == exchange_.n_steps(), shrunk_, sampler_.n_replayed_tiles()};
+    return {step == exchange_.n_steps(), shrunk_, sampler_.n_replayed_tiles(), auditor_.totals(),
+            mismatch_};
   }
 
  private:
@@ -56,6 +66,7 @@ class Steps {
     Batch batch;
     /// As in `SharedRows`. The lane waits for them, so that this thread need not.
     at::Tensor lengths;
+    AuditTrail::Choice audited;
   };
 
   SamplerOptions sampler_options() {
@@ -111,24 +122,50 @@ class Steps {
   /// Gives nothing if the job is to stop.
   std::future<std::optional<Arrival>> broadcast(int64_t step) {
     return in_lane([this, step]() -> std::optional<Arrival> {
-      if (step == exchange_.n_steps() || exchange_.vote(wants_to_stop_)) return std::nullopt;
+      if (step == exchange_.n_steps() || !mismatch_.empty() || exchange_.vote(wants_to_stop_))
+        return std::nullopt;
       Arrival arrival{exchange_.broadcast(step)};
-      const auto& trimming = setup_.sampling.trimming;
-      if (trimming && !arrival.batch.inputs.empty())
-        arrival.lengths = trimming->lengths(arrival.batch.inputs);
+      const Tensors& inputs = arrival.batch.inputs;
+      if (setup_.sampling.tiling.trims && !inputs.empty())
+        arrival.lengths = setup_.plan.trimming->lengths(inputs);
+      if (!setup_.settings.no_audit && !inputs.empty()) {
+        const auto timed = times_.measure(Phase::kAudit);
+        arrival.audited = trail_.choose(step, exchange_.positions(step), inputs, arrival.lengths);
+      }
       Fence(setup_.device).wait();
       return arrival;
     });
   }
 
+  /// In the lane, and collective like the next one. It comes before the step's rows are written.
+  void audit(int64_t step, const Arrival& arrival) {
+    {
+      const auto timed = times_.measure(Phase::kAudit);
+      trail_.hold(arrival.audited, arrival.batch.inputs, arrival.batch.row_ids);
+    }
+    if (trail_.schedule().is_due(step)) check_held_rows();
+  }
+
+  void check_held_rows() {
+    if (setup_.settings.no_audit || !mismatch_.empty()) return;
+    std::string found;
+    {
+      const auto timed = times_.measure(Phase::kAudit);
+      found = trail_.check(auditor_);
+    }
+    mismatch_ = first_nonempty(setup_.world.all(), found);
+  }
+
   SharedRows run_shared(const Arrival& arrival) {
     const Batch& batch = arrival.batch;
+    const at::Tensor& slots = arrival.audited.slots;
+    const std::shared_ptr<Tap>& tap = arrival.audited.tap;
     const auto compute = [&](const Tensors& inputs) {
       const auto timed = times_.measure(Phase::kCompute);
       return sampler_.run_shared(inputs);
     };
     if (!setup_.sampling.tiling.divides_shared)
-      return {compute(batch.inputs), batch.row_ids, batch.labels, arrival.lengths};
+      return {compute(batch.inputs), batch.row_ids, batch.labels, arrival.lengths, slots, tap};
     const Range all{0, batch.row_ids.size(0)};
     const int64_t length = ceil_div(all.end, setup_.group.size());
     Range mine = all.piece(setup_.group.rank(), length);
@@ -137,7 +174,7 @@ class Steps {
         hand_over([this, pieces = pad_rows(compute(take_rows(batch.inputs, mine)), length)] {
           return exchange_.join_boundary(pieces);
         });
-    return {take_rows(wait(joined), all), batch.row_ids, batch.labels};
+    return {take_rows(wait(joined), all), batch.row_ids, batch.labels, {}, slots, tap};
   }
 
   /// If the model fails, this looks for a row on which it fails alone.
@@ -204,6 +241,10 @@ class Steps {
   double gpu_s_ = 0;
   Sampler sampler_;
   Exchange exchange_;
+  // These three are the lane's.
+  Auditor auditor_;
+  AuditTrail trail_;
+  std::string mismatch_;
   Workers lane_;
 };
 

@@ -12,6 +12,9 @@ struct Outcome {
   bool is_complete = false;      ///< False if they stopped early, on request.
   std::optional<Tiling> shrunk;  ///< The sizes in the end, if memory ran out.
   int64_t n_replayed_tiles = 0;
+  AuditTotals audited;
+  /// What the audit has found, on any rank. The steps then have stopped, and no row can be trusted.
+  std::string mismatch;
 };
 
 /// Collective. Takes the remaining rows through the job's four steps, until `wants_to_stop` is set

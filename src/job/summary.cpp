@@ -34,13 +34,37 @@ Json describe_tiles(const Tiling& tiling) {
 Json describe_work(const Setup& setup) {
   Json work = {{"row_groups", setup.grid.n_row_groups},
                {"sample_groups", setup.grid.group_size},
+               {"rewrites", kRewritesNames.at(static_cast<size_t>(setup.plan.rewrites))},
                {"shared_part_divided", setup.sampling.tiling.divides_shared},
                {"batch_rows", setup.sampling.tiling.batch_rows},
-               {"padding_trimmed", setup.sampling.trimming.has_value()},
-               {"shared_flops_per_row", setup.plan.dense_flops.first},
-               {"sampled_flops_per_row", setup.plan.dense_flops.second}};
+               {"padding_trimmed", setup.sampling.tiling.trims},
+               {"shared_flops_per_row", setup.model.dense_flops.first},
+               {"sampled_flops_per_row", setup.model.dense_flops.second}};
+  if (!setup.model.runs_alone.empty()) work["runs_alone_because_of"] = setup.model.runs_alone;
   work.update(describe_tiles(setup.sampling.tiling));
   return work;
+}
+
+Json describe_audit(const AuditTotals& totals) {
+  return {{"rows", totals.n_rows},
+          {"values", totals.n_values},
+          {"sensitive_values", totals.n_sensitive},
+          {"largest_difference", totals.largest_difference}};
+}
+
+Json describe_audit(const Setup& setup, const Json& ranks) {
+  AuditTotals totals;
+  for (const Json& rank : ranks) {
+    const Json& audit = rank["audit"];
+    totals.n_rows += audit["rows"].get<int64_t>();
+    totals.n_values += audit["values"].get<int64_t>();
+    totals.n_sensitive += audit["sensitive_values"].get<int64_t>();
+    totals.largest_difference =
+        std::max(totals.largest_difference, audit["largest_difference"].get<double>());
+  }
+  Json json = describe_audit(totals);
+  json.update({{"tolerance", setup.make_auditor().tolerance()}, {"mismatches", setup.mismatches}});
+  return json;
 }
 
 void list_uncertain_rows(const Setup& setup, ArrayStore& store, Json& summary) {
@@ -88,6 +112,7 @@ Json describe_ranks(const Setup& setup, const Outcome& outcome, const PhaseTimes
   mine["row_group"] = setup.grid.row_group(setup.world.rank());
   mine["samples"] = {setup.samples().begin, setup.samples().end};
   if (!setup.device.is_cpu()) mine["replayed_tiles"] = outcome.n_replayed_tiles;
+  mine["audit"] = describe_audit(outcome.audited);
   if (outcome.shrunk) mine["shrunk_to"] = describe_tiles(*outcome.shrunk);
   for (size_t i = 0; i < kPhaseNames.size(); ++i)
     mine["seconds"][kPhaseNames.at(i)] = times.seconds(i);
@@ -98,7 +123,7 @@ Json describe_ranks(const Setup& setup, const Outcome& outcome, const PhaseTimes
 Json publish_results(const Setup& setup, ArrayStore& store, const Json& ranks,
                      const RunTimes& times) {
   const Stopwatch watch;
-  std::vector<Site> sites = setup.plan.sites;
+  std::vector<Site> sites = setup.model.sites;
   std::erase_if(sites, [](const Site& site) { return !site.is_on(); });
   Json summary = {{"format_version", kFormatVersion},
                   {"rows", setup.dataset->main().n_rows()},
@@ -111,9 +136,10 @@ Json publish_results(const Setup& setup, ArrayStore& store, const Json& ranks,
                   {"versions", describe_versions()},
                   {"model_format", setup.model_format},
                   {"sites", describe_sites(sites)},
-                  {"frozen_norms", setup.plan.frozen_norms},
+                  {"frozen_norms", setup.model.frozen_norms},
                   {"transport", setup.transport->name()},
                   {"work", describe_work(setup)},
+                  {"audit", describe_audit(setup, ranks)},
                   {"ranks", ranks},
                   {"identity", setup.identity.get()}});
   if (!setup.transport_note.empty()) summary["why_not_nccl"] = setup.transport_note;

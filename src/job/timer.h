@@ -8,9 +8,9 @@
 
 namespace dropcast {
 
-enum class Phase : uint8_t { kReading, kBroadcast, kCompute, kWaiting, kGather, kWriting };
-constexpr std::array kPhaseNames = {"reading", "broadcast", "compute",
-                                    "waiting", "gather",    "writing"};
+enum class Phase : uint8_t { kReading, kBroadcast, kCompute, kWaiting, kGather, kWriting, kAudit };
+constexpr std::array kPhaseNames = {"reading", "broadcast", "compute", "waiting",
+                                    "gather",  "writing",   "audit"};
 
 class Stopwatch {
  public:

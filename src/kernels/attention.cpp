@@ -165,8 +165,8 @@ at::Tensor attend(const Stack& args, const Stream& stream, const Drop& drop, con
   TORCH_CHECK(row_axis != -1, "attention's values have the rows on their last axis");
   const bool rows_are_queries = row_axis == -2;
   const bool is_vector = query.is_cpu() && query.scalar_type() == at::kFloat &&
-                         tile.row_ids.defined() && !rows_are_queries && query.numel() > 0 &&
-                         given.value.numel() > 0;
+                         tile.row_ids.defined() && !tile.is_reference && !rows_are_queries &&
+                         query.numel() > 0 && given.value.numel() > 0;
   const at::Tensor output =
       is_vector
           ? attend_on_cpu(given, stream, drop, tile)

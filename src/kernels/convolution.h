@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <functional>
 #include <optional>
 
 #include "support/tensors.h"
@@ -38,8 +37,5 @@ struct Convolution {
     return {size(0), size(1)};
   }
 };
-
-/// A layer with its weights prepared.
-using Layer = std::function<at::Tensor(const at::Tensor&)>;
 
 }  // namespace dropcast

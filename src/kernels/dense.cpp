@@ -21,19 +21,27 @@ at::Tensor call_onednn(const char* name, torch::jit::Stack stack) {
 c10::IValue no_scalars() { return c10::List<std::optional<at::Scalar>>(); }
 Shape as_list(Pair pair) { return {pair[0], pair[1]}; }
 
-Layer small_linear(const at::Tensor& weight, const at::Tensor& bias, bool has_relu) {
-  return [right = pad_last_axis(weight.t(), 16), bias, has_relu](const at::Tensor& input) {
-    const at::Tensor left = input.contiguous();
-    TORCH_CHECK(left.size(-1) == right.size(0), "a linear layer's input has the wrong size");
-    Shape shape = left.sizes().vec();
-    shape.back() = right.size(1);
-    const at::Tensor wide = at::empty(shape);
-    multiply({left.numel() / right.size(0), right.size(0), right.size(1),
-              left.const_data_ptr<float>(), right.size(0), right.const_data_ptr<float>(),
-              right.size(1), wide.data_ptr<float>(), right.size(1)});
-    at::Tensor output = wide.narrow(-1, 0, bias.numel()) + bias;
-    return has_relu ? output.relu_() : output;
-  };
+at::Tensor small_linear(const at::Tensor& input, const at::Tensor& right, const at::Tensor& bias) {
+  const at::Tensor left = input.contiguous();
+  TORCH_CHECK(left.size(-1) == right.size(0), "a linear layer's input has the wrong size");
+  Shape shape = left.sizes().vec();
+  shape.back() = right.size(1);
+  const at::Tensor wide = at::empty(shape);
+  multiply({left.numel() / right.size(0), right.size(0), right.size(1),
+            left.const_data_ptr<float>(), right.size(0), right.const_data_ptr<float>(),
+            right.size(1), wide.data_ptr<float>(), right.size(1)});
+  return wide.narrow(-1, 0, bias.numel()) + bias;
+}
+
+Winograd describe_winograd(const Convolution& c, Pair output_size) {
+  Winograd layer{Winograd::kPatch + 1 - c.kernel()[0],
+                 c.weight.size(1),
+                 c.weight.size(0),
+                 {},
+                 output_size,
+                 c.padding};
+  layer.has_relu = c.has_relu;
+  return layer;
 }
 
 /// The kernels, as polynomials, evaluated at Winograd's points: [36, inputs, outputs padded].
@@ -55,12 +63,11 @@ at::Tensor weights_at_points(const at::Tensor& weight) {
 
 }  // namespace
 
-Layer prepare_winograd(const Convolution& c, Pair output_size) {
+at::Tensor prepare_winograd(const Convolution& c, Pair output_size) {
   // Larger weights, which grow fourfold, would be read from memory for every few patches.
   constexpr int64_t kMostWeights = int64_t{128} * 128;
   const int64_t side = c.kernel()[0];
-  Winograd layer{
-      Winograd::kPatch + 1 - side, c.weight.size(1), c.weight.size(0), {}, output_size, c.padding};
+  const Winograd layer = describe_winograd(c, output_size);
   if ((side != 3 && side != 5) || c.kernel()[1] != side || c.stride != Pair{1, 1} ||
       c.dilation != Pair{1, 1} || c.n_groups != 1 ||
       std::min(layer.n_inputs, layer.n_outputs) < 8 ||
@@ -69,59 +76,68 @@ Layer prepare_winograd(const Convolution& c, Pair output_size) {
           2 * layer.n_per_image() * Winograd::kPatch * Winograd::kPatch) {
     return {};
   }
-  layer.has_relu = c.has_relu;
-  return [c, layer, weights = weights_at_points(c.weight),
-          bias = pad_last_axis(c.bias, 16)](const at::Tensor& input) {
-    const at::Tensor images = input.contiguous(at::MemoryFormat::ChannelsLast);
-    TORCH_CHECK(images.size(1) == layer.n_inputs, "a convolution's input has the wrong channels");
-    Winograd sized = layer;
-    sized.input_size = {images.size(2), images.size(3)};
-    sized.output_size = c.output_size(images);
-    sized.weights = weights.const_data_ptr<float>();
-    sized.bias = bias.const_data_ptr<float>();
-    at::Tensor output =
-        at::empty({images.size(0), layer.n_outputs, sized.output_size[0], sized.output_size[1]},
-                  images.options(), at::MemoryFormat::ChannelsLast);
-    at::parallel_for(0, images.size(0) * sized.n_per_image(), 24, [&](int64_t begin, int64_t end) {
-      convolve_patches(sized, {begin, end}, images.const_data_ptr<float>(),
-                       output.data_ptr<float>());
-    });
-    return output;
-  };
+  return weights_at_points(c.weight);
 }
 
-Layer prepare_linear(const at::Tensor& weight, const at::Tensor& bias, bool has_relu) {
-  if (weight.numel() <= kSmallLayer) return small_linear(weight, bias, has_relu);
-  if (!at::hasMKLDNN()) return {};
-  const at::Tensor packed =
-      call_onednn("mkldnn::_reorder_linear_weight", {weight.contiguous(), 256});
-  return [packed, bias, has_relu](const at::Tensor& input) {
-    at::Tensor output =
-        call_onednn("mkldnn::_linear_pointwise", {input, packed, bias, "none", no_scalars(), {}});
-    return has_relu ? output.relu_() : output;
-  };
+at::Tensor run_winograd(const Convolution& c, const at::Tensor& prepared, const at::Tensor& input) {
+  const at::Tensor images = input.contiguous(at::MemoryFormat::ChannelsLast);
+  TORCH_CHECK(images.size(1) == c.weight.size(1), "a convolution's input has the wrong channels");
+  std::vector<std::atomic<bool>> is_uneven(images.size(0));
+  Winograd layer = describe_winograd(c, c.output_size(images));
+  layer.input_size = {images.size(2), images.size(3)};
+  layer.weights = prepared.const_data_ptr<float>();
+  layer.bias = c.bias.const_data_ptr<float>();
+  layer.is_uneven = is_uneven.data();
+  at::Tensor output =
+      at::empty({images.size(0), layer.n_outputs, layer.output_size[0], layer.output_size[1]},
+                images.options(), at::MemoryFormat::ChannelsLast);
+  at::parallel_for(0, images.size(0) * layer.n_per_image(), 24, [&](int64_t begin, int64_t end) {
+    convolve_patches(layer, {begin, end}, images.const_data_ptr<float>(), output.data_ptr<float>());
+  });
+  for (int64_t image = 0; image < images.size(0); ++image) {
+    if (!is_uneven[image]) continue;
+    const at::Tensor direct = at::conv2d(images[image], c.weight, c.bias, 1, as_list(c.padding));
+    output[image].copy_(c.has_relu ? direct.relu_() : direct);
+  }
+  return output;
 }
 
-Layer prepare_convolution(const Convolution& convolution, const Shape& input_shape) {
+at::Tensor prepare_linear(const at::Tensor& weight) {
+  if (weight.numel() <= kSmallLayer) return pad_last_axis(weight.t(), 16);
   if (!at::hasMKLDNN()) return {};
-  Convolution c = convolution;
-  c.weight = call_onednn("mkldnn::_reorder_convolution_weight",
-                         {c.weight.contiguous(), as_list(c.padding), as_list(c.stride),
-                          as_list(c.dilation), c.n_groups, input_shape});
-  return [c](const at::Tensor& input) {
-    at::Tensor output = call_onednn("mkldnn::_convolution_pointwise",
-                                    {input.contiguous(at::MemoryFormat::ChannelsLast),
-                                     c.weight,
-                                     c.bias,
-                                     as_list(c.padding),
-                                     as_list(c.stride),
-                                     as_list(c.dilation),
-                                     c.n_groups,
-                                     "none",
-                                     no_scalars(),
-                                     {}});
-    return c.has_relu ? output.relu_() : output;
-  };
+  return call_onednn("mkldnn::_reorder_linear_weight", {weight.contiguous(), 256});
+}
+
+at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias,
+                      bool has_relu) {
+  at::Tensor output = prepared.is_mkldnn()
+                          ? call_onednn("mkldnn::_linear_pointwise",
+                                        {input, prepared, bias, "none", no_scalars(), {}})
+                          : small_linear(input, prepared, bias);
+  return has_relu ? output.relu_() : output;
+}
+
+at::Tensor prepare_convolution(const Convolution& c, const Shape& input_shape) {
+  if (!at::hasMKLDNN()) return {};
+  return call_onednn("mkldnn::_reorder_convolution_weight",
+                     {c.weight.contiguous(), as_list(c.padding), as_list(c.stride),
+                      as_list(c.dilation), c.n_groups, input_shape});
+}
+
+at::Tensor run_convolution(const Convolution& c, const at::Tensor& prepared,
+                           const at::Tensor& input) {
+  at::Tensor output = call_onednn("mkldnn::_convolution_pointwise",
+                                  {input.contiguous(at::MemoryFormat::ChannelsLast),
+                                   prepared,
+                                   c.bias,
+                                   as_list(c.padding),
+                                   as_list(c.stride),
+                                   as_list(c.dilation),
+                                   c.n_groups,
+                                   "none",
+                                   no_scalars(),
+                                   {}});
+  return c.has_relu ? output.relu_() : output;
 }
 
 at::Tensor max_pool_channels_last(Pool pool, const at::Tensor& input) {

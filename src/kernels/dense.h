@@ -7,13 +7,22 @@
 
 namespace dropcast {
 
-/// These give an empty `Layer` where ATen's own op is the best there is. Images come out
-/// channels-last.
-Layer prepare_linear(const at::Tensor& weight, const at::Tensor& bias, bool has_relu);
-Layer prepare_convolution(const Convolution& convolution, const Shape& input_shape);
+// Each `prepare_` gives the weight in the form that its `run_` takes, or an undefined tensor where
+// ATen's own op is the best there is. Images come out channels-last.
 
-/// Needs fewer products, and rounds a few times more.
-Layer prepare_winograd(const Convolution& convolution, Pair output_size);
+at::Tensor prepare_linear(const at::Tensor& weight);
+at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias,
+                      bool has_relu);
+
+at::Tensor prepare_convolution(const Convolution& convolution, const Shape& input_shape);
+at::Tensor run_convolution(const Convolution& convolution, const at::Tensor& prepared,
+                           const at::Tensor& input);
+
+/// Needs fewer products, and rounds a few times more. Its rounding spreads over a whole patch, so
+/// an image with values of very unequal sizes side by side gets the direct method.
+at::Tensor prepare_winograd(const Convolution& convolution, Pair output_size);
+at::Tensor run_winograd(const Convolution& convolution, const at::Tensor& prepared,
+                        const at::Tensor& input);
 
 /// `pool` need only have its window, stride, padding and ReLU.
 at::Tensor max_pool_channels_last(Pool pool, const at::Tensor& input);

@@ -77,47 +77,44 @@ void copy_patches(const Convolution& c, const float* image, int64_t line, Pair s
 
 }  // namespace
 
-MaskedLinear::MaskedLinear(const at::Tensor& weight, const at::Tensor& bias, bool has_relu)
-    : n_outputs_(weight.size(0)),
-      panels_(pad_last_axis(weight.t(), kPanel)
-                  .unflatten(1, {-1, kPanel})
-                  .transpose(0, 1)
-                  .contiguous()),
-      bias_(pad_last_axis(bias, kPanel)),
-      has_relu_(has_relu) {}
+MaskedLinear MaskedLinear::prepare(const at::Tensor& weight, const at::Tensor& bias,
+                                   bool has_relu) {
+  return {pad_last_axis(weight.t(), kPanel).unflatten(1, {-1, kPanel}).transpose(0, 1).contiguous(),
+          pad_last_axis(bias, kPanel), weight.size(0), has_relu};
+}
 
 at::Tensor MaskedLinear::operator()(const at::Tensor& shared, const Stream& stream,
                                     const Drop& drop, const Tile& tile) const {
   const at::Tensor input = shared.contiguous();
   const Draw draw = describe_draw(stream, tile, input, true);
-  TORCH_CHECK(draw.n_inner == panels_.size(1), "a linear layer's input has the wrong size");
-  at::Tensor output = at::empty({tile.batch_size(), n_outputs_}, input.options());
+  TORCH_CHECK(draw.n_inner == panels.size(1), "a linear layer's input has the wrong size");
+  at::Tensor output = at::empty({tile.batch_size(), n_outputs}, input.options());
   at::parallel_for(0, tile.n_rows, 1, [&](int64_t begin, int64_t end) {
     RowTerms terms(draw, drop);
     for (int64_t row = begin; row < end; ++row) {
       SubsetSums sums = terms.draw(row, input.const_data_ptr<float>() + row * draw.n_inner);
-      sums.matrix = panels_.const_data_ptr<float>();
+      sums.matrix = panels.const_data_ptr<float>();
       sums.panel_stride = draw.n_inner * kPanel;
-      sums.n_columns = n_outputs_;
-      sums.bias = bias_.const_data_ptr<float>();
-      sums.has_relu = has_relu_;
-      sums.output = output.data_ptr<float>() + row * tile.n_samples * n_outputs_;
+      sums.n_columns = n_outputs;
+      sums.bias = bias.const_data_ptr<float>();
+      sums.has_relu = has_relu;
+      sums.output = output.data_ptr<float>() + row * tile.n_samples * n_outputs;
       add_subsets(sums);
     }
   });
   return output;
 }
 
-ChannelMix::ChannelMix(const Convolution& convolution)
-    : convolution_(convolution),
-      taps_(pad_last_axis(convolution.weight.flatten(2).permute({1, 2, 0}), 16)) {}
+ChannelMix ChannelMix::prepare(const Convolution& convolution) {
+  return {convolution, pad_last_axis(convolution.weight.flatten(2).permute({1, 2, 0}), 16)};
+}
 
 at::Tensor ChannelMix::operator()(const at::Tensor& shared, const Stream& stream, const Drop& drop,
                                   const Tile& tile) const {
-  const Convolution& c = convolution_;
-  const int64_t n_channels = taps_.size(0);
-  const int64_t n_taps = taps_.size(1);
-  const int64_t n_outputs = taps_.size(2);
+  const Convolution& c = convolution;
+  const int64_t n_channels = taps.size(0);
+  const int64_t n_taps = taps.size(1);
+  const int64_t n_outputs = taps.size(2);
   const Pair size = c.output_size(shared);
   const int64_t n_columns = size[0] * size[1] * n_outputs;
   const at::Tensor output = at::empty({tile.batch_size(), size[0], size[1], n_outputs});
@@ -144,7 +141,7 @@ at::Tensor ChannelMix::operator()(const at::Tensor& shared, const Stream& stream
                          (row * n_channels + channel) * images.size(2) * images.size(3),
                      images.size(3), size, patches.data());
         multiply({size[0] * size[1], n_taps, n_outputs, patches.data(), n_taps,
-                  taps_.const_data_ptr<float>() + channel * n_taps * n_outputs, n_outputs,
+                  taps.const_data_ptr<float>() + channel * n_taps * n_outputs, n_outputs,
                   parts.data_ptr<float>() + channel * part_stride, n_outputs});
       }
       sums.matrix = parts.const_data_ptr<float>();

@@ -9,33 +9,27 @@
 namespace dropcast {
 
 /// `linear(dropout(x).flatten(1))`. It skips the elements of x that are zero, and their masks.
-class MaskedLinear {
- public:
-  MaskedLinear(const at::Tensor& weight, const at::Tensor& bias, bool has_relu);
+struct MaskedLinear {
+  at::Tensor panels;
+  at::Tensor bias;  ///< Padded to whole panels.
+  int64_t n_outputs = 0;
+  bool has_relu = false;
 
+  static MaskedLinear prepare(const at::Tensor& weight, const at::Tensor& bias, bool has_relu);
   /// From [rows, ...] to [batch, outputs].
   at::Tensor operator()(const at::Tensor& shared, const Stream& stream, const Drop& drop,
                         const Tile& tile) const;
-
- private:
-  int64_t n_outputs_;
-  at::Tensor panels_;
-  at::Tensor bias_;
-  bool has_relu_;
 };
 
 /// `conv2d(dropout2d(x))`, from each input channel's part of the result, computed once for a row.
-class ChannelMix {
- public:
-  explicit ChannelMix(const Convolution& convolution);
+struct ChannelMix {
+  Convolution convolution;
+  at::Tensor taps;  ///< [channels, taps, outputs padded]
 
+  static ChannelMix prepare(const Convolution& convolution);
   /// From [rows, channels, h, w] to [batch, outputs, h', w'], channels-last.
   at::Tensor operator()(const at::Tensor& shared, const Stream& stream, const Drop& drop,
                         const Tile& tile) const;
-
- private:
-  Convolution convolution_;
-  at::Tensor taps_;  ///< [channels, taps, outputs padded]
 };
 
 }  // namespace dropcast

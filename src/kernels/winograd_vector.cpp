@@ -122,6 +122,10 @@ HWY_INLINE void write_patch(const Winograd& layer, Place place, const float* pla
   const auto [height, width] = layer.output_size;
   const int64_t n = layer.n_outputs;
   float* corner = output + ((place.image * height + place.top) * width + place.left) * n;
+  // The corners see all of the patch's pixels between them, and an output's first channels are a
+  // lower bound on its size.
+  Vector largest = hn::Zero(floats);
+  std::array<Vector, size_t{kStep} * kStep> firsts;  // NOLINT(*-member-init)
   for (int64_t c = 0; c < n; c += kLanes) {
     std::array<std::array<Vector, kStep>, kSide> lines;  // NOLINT(*-member-init)
     HWY_UNROLL(6)
@@ -131,15 +135,18 @@ HWY_INLINE void write_patch(const Winograd& layer, Place place, const float* pla
       };
       lines[y] = from_points<kStep>({at(0), at(1), at(2), at(3), at(4), at(5)});
     }
-    const Vector bias = hn::LoadU(floats, layer.bias + c);
+    const Vector bias = hn::LoadN(floats, layer.bias + c, n - c);
     HWY_UNROLL(4)
     for (int x = 0; x < kStep; ++x) {
       const auto column = from_points<kStep>(
           {lines[0][x], lines[1][x], lines[2][x], lines[3][x], lines[4][x], lines[5][x]});
       HWY_UNROLL(4)
       for (int y = 0; y < kStep; ++y) {
-        if (place.top + y >= height || place.left + x >= width) continue;
         Vector sum = hn::Add(column[y], bias);
+        if (y % (kStep - 1) == 0 && x % (kStep - 1) == 0) largest = hn::Max(largest, hn::Abs(sum));
+        const bool is_outside = place.top + y >= height || place.left + x >= width;
+        if (c == 0) firsts[y * kStep + x] = is_outside ? hn::Inf(floats) : sum;
+        if (is_outside) continue;
         if (layer.has_relu) sum = hn::IfThenZeroElse(hn::Lt(sum, hn::Zero(floats)), sum);
         if (c + kLanes <= n) {
           hn::StoreU(sum, floats, corner + (y * width + x) * n + c);
@@ -148,6 +155,11 @@ HWY_INLINE void write_patch(const Winograd& layer, Place place, const float* pla
         }
       }
     }
+  }
+  const Vector least =
+      hn::Mul(hn::MaxOfLanes(floats, largest), hn::Set(floats, 1 / Winograd::kMostRatio));
+  for (const Vector& first : firsts) {
+    if (hn::AllFalse(floats, hn::Ge(hn::Abs(first), least))) layer.is_uneven[place.image] = true;
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 
 #include "support/range.h"
@@ -16,6 +17,7 @@ struct Winograd {
   /// several times less than the usual 1 and 2.
   static constexpr float kNear = 0.625F;
   static constexpr float kFar = 1.5F;
+  static constexpr float kMostRatio = 512;
 
   int64_t step = 4;  ///< The side of a patch's output.
   int64_t n_inputs = 0;
@@ -24,8 +26,11 @@ struct Winograd {
   std::array<int64_t, 2> output_size{};
   std::array<int64_t, 2> padding{};
   const float* weights = nullptr;  ///< [36, inputs, outputs padded to 16]
-  const float* bias = nullptr;     ///< Padded too.
+  const float* bias = nullptr;
   bool has_relu = false;
+  /// Set for each image in which one output of a patch is under 1 / `kMostRatio` of another. The
+  /// rounding of the large one is in the small one too.
+  std::atomic<bool>* is_uneven = nullptr;
 
   int64_t n_across() const { return ceil_div(output_size[1], step); }
   int64_t n_per_image() const { return ceil_div(output_size[0], step) * n_across(); }

@@ -131,6 +131,9 @@ class ExportFile final : public ModelFile {
   std::string format() const override { return "torch.export, PyTorch " + version_; }
   const std::vector<InputSpec>& inputs() const override { return inputs_; }
   at::ScalarType float_type() const override { return at::kFloat; }
+  Batches batches() const override {
+    return fixed_batch_ ? Batches{false, {*fixed_batch_}} : Batches{};
+  }
   Model model(const Tensors& /*examples*/) const override { return model_; }
 
  private:
@@ -164,13 +167,13 @@ class ExportFile final : public ModelFile {
     if (axes.empty()) refuse("the model's input {} is a single number, so it has no rows", name);
     const auto batch = axes[0].is_fixed() ? std::optional(axes[0].least) : std::nullopt;
     if (batch && *batch < 1) refuse("the model was exported with no rows in its input {}", name);
-    if (!inputs_.empty() && batch != model_.fixed_batch) {
+    if (!inputs_.empty() && batch != fixed_batch_) {
       refuse(
           "the model's inputs {} and {} differ in their first axis. Every input must have the "
           "rows along axis 0; keep other tensors in the model, as buffers",
           inputs_[0].name, name);
     }
-    model_.fixed_batch = batch;
+    fixed_batch_ = batch;
     axes.erase(axes.begin());
     inputs_.push_back({name, export_dtype(meta.at("dtype")), std::move(axes), false});
   }
@@ -209,6 +212,7 @@ class ExportFile final : public ModelFile {
 
   std::string version_;
   std::vector<InputSpec> inputs_;
+  std::optional<int64_t> fixed_batch_;
   Model model_;
 };
 

@@ -1,6 +1,7 @@
 #include "model/export_nodes.h"
 
 #include <boost/algorithm/string/split.hpp>
+#include <regex>
 
 #include "model/export_schema.h"
 #include "model/model.h"
@@ -24,22 +25,19 @@ std::vector<Scope> read_scopes(const json& node) {
   for (const std::string& entry : split(node.at("metadata").value("nn_module_stack", ""), ';')) {
     const std::vector<std::string> fields = split(entry, ',');
     if (fields.size() < 3 || fields[fields.size() - 2].empty()) continue;
-    scopes.push_back({fields[fields.size() - 2], split(fields.back(), '.').back()});
+    scopes.push_back({fields[fields.size() - 2], split(fields.back(), '.').back(), fields[0]});
   }
   return scopes;
 }
 
-/// A traceback has a line for each file, and below it the source text if that was at hand.
-std::vector<std::string> read_source_lines(const json& node) {
-  std::vector<std::string> lines;
-  for (const std::string& line : split(node.at("metadata").value("stack_trace", ""), '\n')) {
-    if (line.find("File \"") <= 2) {
-      lines.emplace_back();
-    } else if (!lines.empty() && lines.back().empty()) {
-      lines.back() = line;
-    }
-  }
-  return lines;
+/// Whether the traceback's last source line is a whole call of attention that passes no rate.
+bool is_written_without_rate(const json& node) {
+  static const std::regex call(
+      R"(scaled_dot_product_attention\(([\w.]+, ?){2}[\w.]+(, ?(attn_mask|is_causal|scale|enable_gqa)=[\w.]+)*\))");
+  const std::string trace = node.at("metadata").value("stack_trace", "");
+  const std::string last = trace.substr(std::min(trace.rfind("File \""), trace.size()));
+  const std::vector<std::string> lines = split(last, '\n');
+  return lines.size() > 1 && lines[1].size() < 400 && std::regex_search(lines[1], call);
 }
 
 /// The names that arguments define, in order. An unused result has an empty one.
@@ -151,9 +149,9 @@ std::vector<Operand> ExportNodes::schema_arguments(const Op& op, const json& inp
 }
 
 void ExportNodes::read_call(const json& node, const std::string& target) {
-  Node call{find_op(target), {}, {}, {}, read_scopes(node), read_source_lines(node)};
+  Node call{find_op(target), {}, {}, {}, read_scopes(node), autocast_};
   call.args = schema_arguments(*call.op, node.at("inputs"));
-  if (autocast_) call.op = autocast_op(call.op, *autocast_);
+  call.is_written_without_rate = call.find_arg("dropout_p") && is_written_without_rate(node);
   if (call.op->handle && call.op->handle->schema().returns().empty()) {
     call.name = call.op->name;
   } else {

@@ -1,5 +1,8 @@
 #include "model/frame.h"
 
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+
 #include "support/errors.h"
 
 namespace dropcast {
@@ -23,11 +26,24 @@ bool is_out_of_memory(const c10::Error& error) {
          error.msg().find("can't allocate memory") != std::string::npos;
 }
 
+void call_op(const Node& node, Stack& stack, const Tile& tile) {
+  if (!node.autocast) {
+    const bool overwrites = node.in_place && is_only_reference(stack[0].toTensor());
+    return (overwrites ? node.in_place : node.op)->call(stack, node, tile);
+  }
+  const at::DeviceType type = tile.device.type();
+  at::autocast::set_autocast_dtype(type, *node.autocast);
+  at::autocast::set_autocast_enabled(type, true);
+  const auto restore =
+      c10::make_scope_exit([type] { at::autocast::set_autocast_enabled(type, false); });
+  node.op->call(stack, node, tile);
+}
+
 }  // namespace
 
 Lifetimes find_lifetimes(const Graph& graph) {
   Lifetimes lifetimes(graph.nodes.size());
-  std::vector<bool> needed(graph.n_values);
+  std::vector<bool> needed(graph.n_values());
   for (const ValueId output : graph.outputs) needed[output] = true;
   for (size_t i = graph.nodes.size(); i-- > 0;) {
     for (const auto& values : {graph.nodes[i].outputs, graph.nodes[i].inputs()}) {
@@ -41,13 +57,17 @@ Lifetimes find_lifetimes(const Graph& graph) {
 }
 
 Frame::Frame(const Graph& graph, const Tensors& inputs, Tile tile)
-    : values_(graph.n_values), tile_(std::move(tile)) {
+    : values_(graph.n_values()), tile_(std::move(tile)) {
   for (const auto& [value, weight] : graph.weights) values_[value] = weight.tensor;
   for (size_t i = 0; i < graph.inputs.size(); ++i) values_[graph.inputs[i]] = inputs.at(i);
 }
 
 c10::IValue Frame::evaluate(const Operand& operand) const {
   if (operand.is_value()) return values_.at(operand.value);
+  if (const auto& extent = operand.extent) {
+    return extent->factor * (extent->has_rows ? tile_.batch_size() : 1) *
+           (extent->has_length ? tile_.length : 1);
+  }
   if (!operand.is_list()) return operand.constant;
   c10::impl::GenericList list(operand.item_type);
   list.reserve(operand.items.size());
@@ -75,7 +95,7 @@ void Frame::release(const std::vector<ValueId>& values) {
 
 Stack call_node(const Node& node, Stack arguments, const Tile& tile) {
   try {
-    node.op->call(arguments, tile);
+    call_op(node, arguments, tile);
   } catch (const c10::Error& error) {
     if (is_out_of_memory(error)) {
       C10_THROW_ERROR(OutOfMemoryError,
@@ -97,11 +117,12 @@ Tensors Program::run(const Tensors& inputs, const Tile& tile) const {
   Frame frame(graph_, inputs, tile);
   for (size_t i = 0; i < graph_.nodes.size(); ++i) {
     frame.step(graph_.nodes[i], lifetimes_[i]);
-
     frame.release(lifetimes_[i]);
   }
   Tensors outputs;
-  for (const ValueId output : graph_.outputs) outputs.push_back(frame[output].toTensor());
+  for (const ValueId output : graph_.outputs) {
+    outputs.push_back(frame[output].isNone() ? at::Tensor() : frame[output].toTensor());
+  }
   return outputs;
 }
 

@@ -1,7 +1,6 @@
 #include "model/graph.h"
 
 #include <algorithm>
-#include <sstream>
 
 #include "support/errors.h"
 
@@ -14,27 +13,12 @@ void visit_leaves(OperandType& operand, const Visit& visit) {
   for (auto& item : operand.items) visit_leaves(item, visit);
 }
 
-std::string operand_text(const Graph& graph, const Operand& operand);
-
-std::string operands_text(const Graph& graph, const std::vector<Operand>& operands) {
-  std::vector<std::string> texts;
-  texts.reserve(operands.size());
-  for (const Operand& operand : operands) texts.push_back(operand_text(graph, operand));
-  return fmt::to_string(fmt::join(texts, ", "));
-}
-
-std::string operand_text(const Graph& graph, const Operand& operand) {
-  if (operand.is_list()) return "[" + operands_text(graph, operand.items) + "]";
-  if (graph.weights.contains(operand.value)) return graph.weights.at(operand.value).name;
-  if (operand.is_value()) return fmt::format("%{}", operand.value);
-  if (operand.constant.isTensor())
-    return "tensor" + shape_text(operand.constant.toTensor().sizes());
-  std::ostringstream text;
-  text << operand.constant;
-  return text.str();
-}
-
 }  // namespace
+
+Operand Operand::of(Extent extent) {
+  if (!extent.has_rows && !extent.has_length) return literal(extent.factor);
+  return {{}, kNoValue, {}, nullptr, extent};
+}
 
 std::optional<double> Operand::number() const {
   if (constant.isScalar() && !constant.isComplexDouble()) return constant.toScalar().toDouble();
@@ -56,8 +40,9 @@ bool Node::is_any(std::initializer_list<std::string_view> op_names) const {
 }
 
 std::optional<size_t> Node::find_arg(std::string_view arg_name) const {
-  if (!op->handle) return std::nullopt;
-  return op->handle->schema().argumentIndexWithName(arg_name);
+  const auto found = std::ranges::find(op->arg_names, arg_name);
+  if (found == op->arg_names.end()) return std::nullopt;
+  return found - op->arg_names.begin();
 }
 
 const Operand& Node::arg(std::string_view arg_name) const {
@@ -68,6 +53,10 @@ const Operand& Node::arg(std::string_view arg_name) const {
 
 Operand& Node::arg(std::string_view arg_name) {
   return const_cast<Operand&>(std::as_const(*this).arg(arg_name));
+}
+
+std::optional<double> Node::number_arg(std::string_view arg_name) const {
+  return find_arg(arg_name) ? arg(arg_name).number() : std::nullopt;
 }
 
 std::vector<ValueId> Node::inputs() const {
@@ -92,11 +81,21 @@ std::string Node::label() const {
 Node Node::derive(OpPtr new_op, std::vector<Operand> new_args,
                   std::vector<ValueId> new_outputs) const {
   new_args = with_defaults(*new_op, std::move(new_args));
-  return {std::move(new_op), std::move(new_args), std::move(new_outputs), name, scopes};
+  return {std::move(new_op), std::move(new_args), std::move(new_outputs), name, scopes, autocast};
 }
 
-Operand Graph::append(const Node& origin, OpPtr op, std::vector<Operand> args) {
-  nodes.push_back(origin.derive(std::move(op), std::move(args), {new_value()}));
+ValueId Graph::new_value(Type type) {
+  types.push_back(std::move(type));
+  return n_values() - 1;
+}
+
+const Type& Graph::type(const Operand& operand) const {
+  static const Type none;
+  return operand.is_value() ? types.at(operand.value) : none;
+}
+
+Operand Graph::append(const Node& origin, OpPtr op, std::vector<Operand> args, Type type) {
+  nodes.push_back(origin.derive(std::move(op), std::move(args), {new_value(std::move(type))}));
   return Operand::of(nodes.back().output());
 }
 
@@ -114,15 +113,6 @@ Operand to_operand(const c10::IValue& constant) {
   std::vector<Operand> items;
   for (const c10::IValue& item : constant.toListRef()) items.push_back(to_operand(item));
   return Operand::list(constant.toList().elementType(), std::move(items));
-}
-
-std::string to_text(const Graph& graph) {
-  std::string text = fmt::format("inputs %{}\n", fmt::join(graph.inputs, ", %"));
-  for (const Node& node : graph.nodes) {
-    text += fmt::format("%{} = {}({})\n", fmt::join(node.outputs, ", %"), node.op->name,
-                        operands_text(graph, node.args));
-  }
-  return text + fmt::format("return %{}\n", fmt::join(graph.outputs, ", %"));
 }
 
 }  // namespace dropcast

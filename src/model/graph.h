@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <initializer_list>
 #include <map>
@@ -9,6 +10,8 @@
 #include <vector>
 
 #include "model/op.h"
+#include "model/site.h"
+#include "model/type.h"
 
 namespace dropcast {
 
@@ -16,14 +19,23 @@ namespace dropcast {
 using ValueId = int;
 constexpr ValueId kNoValue = -1;
 
-/// A node's argument: a value, a list of operands, or else a constant.
+/// A size that follows the tile: `factor`, times the batch size and the length if it has them.
+struct Extent {
+  int64_t factor = 1;
+  bool has_rows = false;
+  bool has_length = false;
+};
+
+/// A node's argument: a value, a list of operands, an extent, or else a constant.
 struct Operand {
   c10::IValue constant;
   ValueId value = kNoValue;
   std::vector<Operand> items;
   c10::TypePtr item_type;  ///< Set for a list, and only then.
+  std::optional<Extent> extent;
 
   static Operand of(ValueId value) { return {{}, value, {}, nullptr}; }
+  static Operand of(Extent extent);
   static Operand literal(c10::IValue constant) { return {std::move(constant), kNoValue, {}, {}}; }
   static Operand list(c10::TypePtr item_type, std::vector<Operand> items) {
     return {{}, kNoValue, std::move(items), std::move(item_type)};
@@ -31,7 +43,7 @@ struct Operand {
 
   bool is_value() const { return value != kNoValue; }
   bool is_list() const { return item_type != nullptr; }
-  bool is_none() const { return !is_value() && !is_list() && constant.isNone(); }
+  bool is_none() const { return !is_value() && !is_list() && !extent && constant.isNone(); }
   /// The constant, if it is a number or a flag.
   std::optional<double> number() const;
   /// The items, if this is a list of constant integers.
@@ -42,24 +54,34 @@ struct Operand {
 struct Scope {
   std::string path;  ///< As `named_modules()` gives it.
   std::string type;  ///< The class, without its package.
+  std::string call;  ///< Tells the module's calls apart.
   bool operator==(const Scope&) const = default;
 };
+
+class Program;
 
 struct Node {
   OpPtr op;
   std::vector<Operand> args;     ///< For an ATen op, all that its schema lists.
   std::vector<ValueId> outputs;  ///< A list of tensors counts as one output per tensor.
   std::string name;
-  std::vector<Scope> scopes;  ///< Outermost first, without the model itself.
-  /// If the file has them, the lines of Python that were running, the model's own first.
-  std::vector<std::string> source_lines;
+  std::vector<Scope> scopes;               ///< Outermost first, without the model itself.
+  std::optional<at::ScalarType> autocast;  ///< The dtype of the `torch.autocast` block around it.
+  std::optional<Site> site;                ///< For an op that draws.
+  std::shared_ptr<const Program> body;     ///< For an op that runs a graph.
+  /// Stands in for `op` where nothing else refers to the first argument.
+  OpPtr in_place;
+  /// For attention: the recorded source line is the whole call, and passes no rate.
+  bool is_written_without_rate = false;
 
   bool is(std::string_view op_name) const { return op->name == op_name; }
   bool is_any(std::initializer_list<std::string_view> op_names) const;
-  /// The position of the schema's argument of that name, if there is one.
+  /// The position of the op's argument of that name, if there is one.
   std::optional<size_t> find_arg(std::string_view arg_name) const;
   const Operand& arg(std::string_view arg_name) const;
   Operand& arg(std::string_view arg_name);
+  /// The argument of that name, if there is one and it is a number or a flag.
+  std::optional<double> number_arg(std::string_view arg_name) const;
   ValueId output() const { return outputs.at(0); }
   /// The values among the arguments, those in lists included.
   std::vector<ValueId> inputs() const;
@@ -82,11 +104,18 @@ struct Graph {
   std::vector<ValueId> outputs;
   std::map<ValueId, Weight> weights;
   std::vector<Node> nodes;
-  int n_values = 0;
+  /// One for each value. A reference to one stays valid while others are added.
+  std::deque<Type> types;
+  int64_t full_length = 0;  ///< Of the rows before trimming, if any type has a length.
 
-  ValueId new_value() { return n_values++; }
+  int n_values() const { return static_cast<int>(types.size()); }
+  ValueId new_value(Type type = {});
+  /// Empty for an operand that is no value.
+  const Type& type(const Operand& operand) const;
+  const Type& type(const Node& node) const { return types.at(node.output()); }
+  Graph without_nodes() const { return {inputs, outputs, weights, {}, types, full_length}; }
   /// Appends a node with one new result, named after `origin`.
-  Operand append(const Node& origin, OpPtr op, std::vector<Operand> args);
+  Operand append(const Node& origin, OpPtr op, std::vector<Operand> args, Type type = {});
 };
 
 /// The arguments of an ATen op: `given` first, then the schema's defaults.
@@ -94,8 +123,5 @@ std::vector<Operand> with_defaults(const Op& op, std::vector<Operand> given);
 
 /// `constant` as an operand. A list becomes a list of operands, so that passes can edit its items.
 Operand to_operand(const c10::IValue& constant);
-
-/// One line per node: "%3 = linear(%0, fc.weight, fc.bias)".
-std::string to_text(const Graph& graph);
 
 }  // namespace dropcast

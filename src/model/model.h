@@ -42,14 +42,23 @@ inline const std::set<std::string> kDropoutOps = {"dropout", "feature_dropout", 
 struct Model {
   Graph graph;
   std::vector<std::string> output_names;  ///< One for each of `graph.outputs`.
-  /// The only batch size that the graph accepts, if it has one.
-  std::optional<int64_t> fixed_batch;
-  /// Whether every rate in the graph is known to be the one used in training.
+  std::vector<ValueId> unwanted_outputs;  ///< Those that the user has left out.
+  /// Whether the graph is known to hold every draw of training mode, at its rate.
   bool has_training_rates = false;
+  /// Whether the file says that its module was in eval mode when it was saved.
+  bool is_flagged_as_eval = false;
   /// The ops after which, if they were off, the file confuses their result with their input.
   std::set<std::string> tangled_ops;
-  /// For a graph recorded with modules switched to training mode: what `eval()` computes.
-  std::shared_ptr<const Graph> evaluation;
+  /// For a graph recorded with modules switched to training mode: records what `eval()` computes.
+  std::function<Graph()> record_evaluation;
+};
+
+/// What a file says about the batch sizes that its graph takes.
+struct Batches {
+  bool may_vary = true;
+  /// The sizes to try if it turns out to take only one, the likeliest first.
+  Shape fixed;
+  bool is_traced = false;  ///< `fixed` is the size of the example that it was traced on.
 };
 
 /// An opened `torch.export` or TorchScript file, with its weights on one device.
@@ -63,8 +72,9 @@ class ModelFile {
   virtual at::ScalarType float_type() const = 0;
   /// For a file without shapes: lines on what can be said of it without any input.
   virtual std::string outline() const { return {}; }
-  /// The graph for inputs like `examples`: a few rows of each of `inputs()`, or an undefined tensor
-  /// for an optional one that is left out. Its inputs are the defined ones.
+  virtual Batches batches() const = 0;
+  /// The graph for inputs of just the shapes of `examples`: a batch for each of `inputs()`, or an
+  /// undefined tensor for an optional one that is left out. Its inputs are the defined ones.
   virtual Model model(const Tensors& examples) const = 0;
 };
 

@@ -1,8 +1,6 @@
 #include "model/op.h"
 
 #include <ATen/ScalarOps.h>
-#include <ATen/autocast_mode.h>
-#include <c10/util/ScopeExit.h>
 
 #include "support/errors.h"
 
@@ -29,21 +27,54 @@ void coerce(c10::IValue& value, c10::TypeKind kind, at::Device device) {
   }
 }
 
+/// cuDNN takes a recurrent layer's state only if it is contiguous.
+void make_contiguous(c10::IValue& state) {
+  const auto contiguous = [](const at::Tensor& tensor) { return tensor.contiguous(); };
+  if (state.isTensor()) {
+    state = contiguous(state.toTensor());
+  } else {
+    state = collect(state.toTensorVector(), contiguous);
+  }
+}
+
+OpPtr make_op(const c10::OperatorHandle& handle) {
+  const auto& arguments = handle.schema().arguments();
+  const auto state = handle.schema().argumentIndexWithName("hx");
+  auto call = [handle, state, kinds = collect(arguments, kind_of)](Stack& stack, const Node&,
+                                                                   const Tile& tile) {
+    for (size_t i = 0; i < kinds.size(); ++i) coerce(stack.at(i), kinds[i], tile.device);
+    if (state) make_contiguous(stack[*state]);
+    handle.callBoxed(stack);
+  };
+  const std::string& name = handle.schema().name();
+  return std::make_shared<const Op>(Op{name.substr(name.rfind(':') + 1), std::move(call),
+                                       collect(arguments, &c10::Argument::name), handle});
+}
+
+OpPtr find_variant(const Op& op, const std::string& name) {
+  const auto is_same = [](const c10::Argument& a, const c10::Argument& b) {
+    return a.name() == b.name() && *a.type() == *b.type();
+  };
+  for (const std::string& overload :
+       {op.handle->schema().overload_name(), std::string(), std::string("int"),
+        std::string("Tensor_Scalar"), std::string("Tensor_Tensor")}) {
+    OpPtr other = find_aten_op(overload.empty() ? name : fmt::format("{}.{}", name, overload));
+    if (other && std::ranges::equal(other->handle->schema().arguments(),
+                                    op.handle->schema().arguments(), is_same)) {
+      return other;
+    }
+  }
+  return nullptr;
+}
+
 }  // namespace
 
 OpPtr find_aten_op(const std::string& name) {
   const size_t dot = name.find('.');
-  const std::string base = name.substr(0, dot);
   const std::string overload = dot == std::string::npos ? "" : name.substr(dot + 1);
-  const auto handle = c10::Dispatcher::singleton().findSchema({"aten::" + base, overload});
-  if (!handle) return nullptr;
-  std::vector<c10::TypeKind> kinds;
-  for (const auto& argument : handle->schema().arguments()) kinds.push_back(kind_of(argument));
-  auto call = [handle = *handle, kinds](Stack& stack, const Tile& tile) {
-    for (size_t i = 0; i < kinds.size(); ++i) coerce(stack.at(i), kinds[i], tile.device);
-    handle.callBoxed(stack);
-  };
-  return std::make_shared<const Op>(Op{base, std::move(call), handle, {}});
+  const auto handle =
+      c10::Dispatcher::singleton().findSchema({"aten::" + name.substr(0, dot), overload});
+  return handle ? make_op(*handle) : nullptr;
 }
 
 OpPtr aten_op(const std::string& name) {
@@ -52,32 +83,29 @@ OpPtr aten_op(const std::string& name) {
   return op;
 }
 
-OpPtr own_op(const std::string& name, Op::Call call, std::any detail) {
-  return std::make_shared<const Op>(
-      Op{"dropcast::" + name, std::move(call), std::nullopt, std::move(detail)});
+OpPtr pure_variant(const Op& op) {
+  if (!op.handle || !op.name.ends_with('_')) return nullptr;
+  if (op.name.starts_with("__i")) return find_variant(op, "__" + op.name.substr(3));
+  return find_variant(op, op.name.substr(0, op.name.size() - 1));
 }
 
-OpPtr value_op(const std::string& name,
-               std::function<c10::IValue(const Stack&, const Tile&)> function, std::any detail) {
-  auto call = [function = std::move(function)](Stack& stack, const Tile& tile) {
-    c10::IValue result = function(stack, tile);
+OpPtr in_place_variant(const Op& op) {
+  return op.handle ? find_variant(op, op.name + "_") : nullptr;
+}
+
+OpPtr own_op(const std::string& name, std::vector<std::string> arg_names, Op::Call call) {
+  return std::make_shared<const Op>(
+      Op{"dropcast::" + name, std::move(call), std::move(arg_names), std::nullopt});
+}
+
+OpPtr value_op(const std::string& name, std::vector<std::string> arg_names,
+               std::function<c10::IValue(Stack&, const Node&, const Tile&)> function) {
+  auto call = [function = std::move(function)](Stack& stack, const Node& node, const Tile& tile) {
+    c10::IValue result = function(stack, node, tile);
     stack.clear();
     stack.push_back(std::move(result));
   };
-  return own_op(name, std::move(call), std::move(detail));
-}
-
-OpPtr autocast_op(const OpPtr& op, at::ScalarType dtype) {
-  Op wrapped = *op;
-  wrapped.call = [op, dtype](Stack& stack, const Tile& tile) {
-    const at::DeviceType type = tile.device.type();
-    at::autocast::set_autocast_dtype(type, dtype);
-    at::autocast::set_autocast_enabled(type, true);
-    const auto restore =
-        c10::make_scope_exit([type] { at::autocast::set_autocast_enabled(type, false); });
-    op->call(stack, tile);
-  };
-  return std::make_shared<const Op>(std::move(wrapped));
+  return own_op(name, std::move(arg_names), std::move(call));
 }
 
 }  // namespace dropcast

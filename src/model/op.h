@@ -3,7 +3,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
 
-#include <any>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -31,19 +30,28 @@ struct Tile {
   uint32_t stratum = 0;
   /// int64 [1] on a GPU, or undefined. If set, its content stands for `first_sample`.
   at::Tensor counter;
+  /// In a graph that trims padding: the length to which the rows are cut.
+  int64_t length = 0;
+  /// The run is the audit's reference, so ATen does what a kernel of ours would.
+  bool is_reference = false;
 
   int64_t batch_size() const { return n_rows * n_samples; }
 };
 
-/// Something that a node calls: an ATen operator or one of our own. Immutable and thread-safe.
+struct Node;
+
+/// Something that a node calls: an ATen operator or one of our own. Immutable and thread-safe. All
+/// that differs between two calls is in their nodes, so a graph is plain data.
 struct Op {
   /// Replaces the arguments, which are all that the stack holds, with the results.
-  using Call = std::function<void(Stack&, const Tile&)>;
+  using Call = std::function<void(Stack&, const Node&, const Tile&)>;
 
   std::string name;  ///< "conv2d" for ATen's, without the overload; "dropcast::..." for ours.
   Call call;
+  std::vector<std::string> arg_names;
   std::optional<c10::OperatorHandle> handle;  ///< ATen's only.
-  std::any detail;                            ///< For the pass that made the op to find again.
+
+  bool has_tag(at::Tag tag) const { return handle && handle->hasTag(tag); }
 };
 using OpPtr = std::shared_ptr<const Op>;
 
@@ -52,15 +60,15 @@ using OpPtr = std::shared_ptr<const Op>;
 OpPtr find_aten_op(const std::string& name);
 OpPtr aten_op(const std::string& name);
 
+/// For `relu_`, `relu`, and the other way round. Null if there is none with the same arguments.
+OpPtr pure_variant(const Op& op);
+OpPtr in_place_variant(const Op& op);
+
 /// An op named "dropcast::<name>".
-OpPtr own_op(const std::string& name, Op::Call call, std::any detail = {});
+OpPtr own_op(const std::string& name, std::vector<std::string> arg_names, Op::Call call);
 
-/// An op of ours with one result.
-OpPtr value_op(const std::string& name,
-               std::function<c10::IValue(const Stack&, const Tile&)> function,
-               std::any detail = {});
-
-/// `op` as it runs inside a `torch.autocast` block.
-OpPtr autocast_op(const OpPtr& op, at::ScalarType dtype);
+/// An op of ours with one result. It may move from the stack.
+OpPtr value_op(const std::string& name, std::vector<std::string> arg_names,
+               std::function<c10::IValue(Stack&, const Node&, const Tile&)> function);
 
 }  // namespace dropcast

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/serialization/import.h>
+#include <torch/csrc/jit/serialization/import_read.h>
 
 #include "model/script_trace.h"
 #include "support/errors.h"
@@ -21,10 +22,27 @@ std::string rate_text(const torch::jit::Module& module) {
   return "";
 }
 
+/// The batch size of a trace's example, if the file has kept that.
+std::optional<int64_t> read_traced_rows(const std::filesystem::path& path) {
+  caffe2::serialize::PyTorchStreamReader archive(path.string());
+  if (!archive.hasRecord("traced_inputs.pkl")) return std::nullopt;
+  const c10::IValue examples = torch::jit::readArchiveAndTensors(
+      "traced_inputs", "", "", std::nullopt, std::nullopt, at::Device(at::kCPU), archive);
+  std::optional<int64_t> n_rows;
+  examples.visit([&](const c10::IValue& item) {
+    if (!n_rows && item.isTensor() && item.toTensor().dim() > 0 && item.toTensor().size(0) > 0)
+      n_rows = item.toTensor().size(0);
+    return false;
+  });
+  return n_rows;
+}
+
 class ScriptFile final : public ModelFile {
  public:
   ScriptFile(const std::filesystem::path& path, at::Device device)
-      : module_(torch::jit::load(path.string(), device)), device_(device) {
+      : module_(torch::jit::load(path.string(), device)),
+        device_(device),
+        traced_rows_(read_traced_rows(path)) {
     if (!module_.find_method("forward")) refuse("the model has no forward method");
     for (const c10::Argument& argument : arguments()) {
       if (takes_tensor(argument)) {
@@ -62,18 +80,32 @@ class ScriptFile final : public ModelFile {
     return sites + norms;
   }
 
-  // A trace may have its example's batch size in it, and that is most often 1.
+  // A trace may have its example's batch size in it, and a script that of its author.
+  Batches batches() const override {
+    return {true, traced_rows_ ? Shape{*traced_rows_} : Shape{2, 1}, traced_rows_.has_value()};
+  }
+
   Model model(const Tensors& examples) const override {
-    try {
-      return trace(examples, 2);
-    } catch (const InputError&) {
-      const std::exception_ptr first = std::current_exception();
-      try {
-        return trace(examples, 1);
-      } catch (const InputError&) {
-        std::rethrow_exception(first);
-      }
+    Stack stack;
+    auto next = examples.begin();
+    for (const c10::Argument& argument : arguments()) {
+      const at::Tensor tensor = takes_tensor(argument) ? *next++ : at::Tensor();
+      stack.push_back(tensor.defined() ? tensor : argument.default_value().value_or(c10::IValue()));
     }
+    Model model = trace_with_dropout(module_, stack, device_);
+    if (model.has_training_rates) {
+      model.record_evaluation = [this, stack] { return trace_evaluation(module_, stack, device_); };
+      return model;
+    }
+    model.tangled_ops = kDropoutOps;
+    model.is_flagged_as_eval = !module_.is_training();
+    // A trace keeps its modules' flags, though train() may have set them since.
+    const auto was_traced_with = [&](int flag) {
+      return std::ranges::any_of(
+          model.graph.nodes, [&](const Node& node) { return node.number_arg("train") == flag; });
+    };
+    model.has_training_rates = module_.is_training() && was_traced_with(1) && !was_traced_with(0);
+    return model;
   }
 
  private:
@@ -86,34 +118,9 @@ class ScriptFile final : public ModelFile {
     return c10::ArrayRef(module_.get_method("forward").function().getSchema().arguments()).slice(1);
   }
 
-  Model trace(const Tensors& examples, int64_t n_rows) const {
-    const Tensors rows = take_rows(pad_rows(examples, n_rows), {0, n_rows});
-    Stack stack;
-    auto next = rows.begin();
-    for (const c10::Argument& argument : arguments()) {
-      const at::Tensor tensor = takes_tensor(argument) ? *next++ : at::Tensor();
-      stack.push_back(tensor.defined() ? tensor : argument.default_value().value_or(c10::IValue()));
-    }
-    Model model = trace_script(module_, stack, device_, true);
-    model.fixed_batch = n_rows;
-    if (model.has_training_rates) {
-      model.evaluation =
-          std::make_shared<Graph>(trace_script(module_, stack, device_, false).graph);
-    } else {
-      model.tangled_ops = kDropoutOps;
-      // A trace keeps its modules' flags, though train() may have set them since.
-      const auto was_traced_with = [&](int flag) {
-        return std::ranges::any_of(model.graph.nodes, [&](const Node& node) {
-          return node.find_arg("train") && node.arg("train").number() == flag;
-        });
-      };
-      model.has_training_rates = module_.is_training() && was_traced_with(1) && !was_traced_with(0);
-    }
-    return model;
-  }
-
   torch::jit::Module module_;
   at::Device device_;
+  std::optional<int64_t> traced_rows_;
   std::vector<InputSpec> inputs_;
 };
 

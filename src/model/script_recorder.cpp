@@ -128,7 +128,7 @@ void ScriptRecorder::record(Node node, Stack& stack) {
     }
   }
   try {
-    node.op->call(stack, {device_, 0});
+    node.op->call(stack, node, {device_, 0});
   } catch (const c10::Error& error) {
     refuse("the model fails at {}: {}", node.label(), error.msg());
   }
@@ -172,11 +172,11 @@ void ScriptRecorder::call(const torch::jit::Node& source, Stack& stack,
     stack.emplace_back(static_cast<int64_t>(stack.size()));
   }
   if (on_data && makes_tensor && !schema->is_mutable()) {
-    const auto run = [operation](Stack& args, const Tile& /*tile*/) {
+    const auto run = [operation](Stack& args, const Node&, const Tile&) {
       auto callable = operation;
       callable(args);
     };
-    return record(start_node(own_op("script_" + name, run), name, stack, scopes), stack);
+    return record(start_node(own_op("script_" + name, {}, run), name, stack, scopes), stack);
   }
   if ((on_data || (name == "tolist" && is_on_data(stack[0]))) && !is_container_op &&
       !reads_only_metadata(name)) {

@@ -3,6 +3,7 @@
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/ir/constants.h>
 
+#include "model/edit.h"
 #include "model/script_recorder.h"
 #include "support/errors.h"
 
@@ -47,10 +48,20 @@ bool is_fused_layer(const jit::Node& node) {
   return std::string_view(node.kind().toUnqualString()) == "_transformer_encoder_layer_fwd";
 }
 
+bool has_drawing_part(const c10::ClassType& type) {
+  return std::ranges::any_of(type.containedTypes(), [](const c10::TypePtr& attribute) {
+    const auto part = attribute->cast<c10::ClassType>();
+    return part && part->is_module() && (draws_itself(*part) || has_drawing_part(*part));
+  });
+}
+
+/// Which modules are in training mode.
+enum class Training : uint8_t { kNone, kThoseThatDraw, kAndThoseAbove };
+
 class Tracer {
  public:
-  Tracer(const jit::Module& module, at::Device device, bool wants_dropout)
-      : recorder_(device), device_(device), wants_dropout_(wants_dropout) {
+  Tracer(const jit::Module& module, at::Device device, Training training)
+      : recorder_(device), device_(device), training_(training) {
     for (const auto& entry : module.named_modules())
       paths_.emplace(entry.value._ivalue().get(), entry.name);
     for (const auto& entry : module.named_attributes()) {
@@ -69,6 +80,15 @@ class Tracer {
     if (model_.output_names.empty()) refuse("the model returns no tensor");
     model_.graph = recorder_.graph();
     return model_;
+  }
+
+  /// Whether a module that does not draw, and has a part that does, has read its training flag.
+  bool has_asked_above() const { return has_asked_above_; }
+  bool has_called_all_that_draw() const {
+    return std::ranges::all_of(paths_, [&](const auto& entry) {
+      return called_.contains(entry.first) || entry.second.empty() ||
+             !draws_itself(*entry.first->type());
+    });
   }
 
  private:
@@ -124,10 +144,12 @@ class Tracer {
   Stack call_method(const jit::Node& node, const Stack& arguments) {
     const c10::ivalue::Object& self = arguments[0].toObjectRef();
     const auto path = paths_.find(&self);
+    called_.insert(&self);
     const std::vector<Scope> outer = scopes_;
     if (path != paths_.end() && !path->second.empty() &&
         (outer.empty() || outer.back().path != path->second)) {
-      scopes_.push_back({path->second, self.type()->name().value_or("Module").name()});
+      scopes_.push_back({path->second, self.type()->name().value_or("Module").name(),
+                         std::to_string(n_calls_++)});
     }
     Stack results = call(self.type()->getMethod(node.s(c10::attr::name)), arguments);
     scopes_ = outer;
@@ -137,7 +159,11 @@ class Tracer {
   c10::IValue attribute(const c10::ivalue::Object& object, const std::string& name) {
     if (name != "training" || !paths_.contains(&object)) return object.getAttr(name);
     model_.has_training_rates = true;
-    return draws_itself(*object.type()) ? wants_dropout_ : has_node(*object.type(), is_fused_layer);
+    if (draws_itself(*object.type())) return training_ != Training::kNone;
+    if (has_node(*object.type(), is_fused_layer)) return true;
+    if (!has_drawing_part(*object.type())) return false;
+    has_asked_above_ = true;
+    return training_ == Training::kAndThoseAbove;
   }
 
   c10::IValue constant(const jit::Node& node) const {
@@ -215,19 +241,48 @@ class Tracer {
 
   ScriptRecorder recorder_;
   at::Device device_;
-  bool wants_dropout_;
+  Training training_;
+  bool has_asked_above_ = false;
+  int n_calls_ = 0;
   std::unordered_map<const c10::ivalue::Object*, std::string> paths_;
+  std::set<const c10::ivalue::Object*> called_;
   std::vector<Scope> scopes_;
   Model model_;
 };
+
+int64_t count_draws(Graph graph) {
+  graph.outputs.resize(1);
+  return std::ranges::count_if(prune(graph).nodes, [](const Node& node) {
+    for (const char* name : {"p", "dropout", "dropout_p"}) {
+      if (node.number_arg(name) == 0) return false;
+    }
+    return node.op->has_tag(at::Tag::nondeterministic_seeded);
+  });
+}
 
 }  // namespace
 
 bool draws_itself(const c10::ClassType& module_type) { return has_node(module_type, is_random); }
 
-Model trace_script(const jit::Module& module, const Stack& arguments, at::Device device,
-                   bool wants_dropout) {
-  return Tracer(module, device, wants_dropout).trace(module, arguments);
+Model trace_with_dropout(const jit::Module& module, const Stack& arguments, at::Device device) {
+  Tracer tracer(module, device, Training::kThoseThatDraw);
+  Model model = tracer.trace(module, arguments);
+  if (!tracer.has_asked_above()) return model;
+  try {
+    Model wider = Tracer(module, device, Training::kAndThoseAbove).trace(module, arguments);
+    return count_draws(wider.graph) > count_draws(model.graph) ? wider : model;
+  } catch (const InputError& error) {
+    // Some models want targets while training. No draw is lost if all that can draw was called.
+    if (tracer.has_called_all_that_draw()) return model;
+    refuse(
+        "it is not known which dropout the model calls while training, since then {}. Save it with "
+        "dropcast.export",
+        error.what());
+  }
+}
+
+Graph trace_evaluation(const jit::Module& module, const Stack& arguments, at::Device device) {
+  return Tracer(module, device, Training::kNone).trace(module, arguments).graph;
 }
 
 }  // namespace dropcast

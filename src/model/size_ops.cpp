@@ -6,7 +6,7 @@
 namespace dropcast {
 namespace {
 
-enum class Result : uint8_t { kLikeArguments, kInt, kFloat, kBool };
+enum class Result : uint8_t { kLikeArguments, kInt, kFloat, kBool, kBitwise };
 
 // long double holds every int64 exactly, so one table serves integers and floats.
 using Number = long double;
@@ -15,6 +15,8 @@ struct SizeFunction {
   Result result;
   Number (*apply)(Number, Number);
 };
+
+int64_t bits(Number number) { return static_cast<int64_t>(number); }
 
 const std::map<std::string, SizeFunction>& size_functions() {
   using enum Result;
@@ -45,8 +47,11 @@ const std::map<std::string, SizeFunction>& size_functions() {
       {"le", {kBool, [](N a, N b) -> N { return a <= b; }}},
       {"gt", {kBool, [](N a, N b) -> N { return a > b; }}},
       {"ge", {kBool, [](N a, N b) -> N { return a >= b; }}},
-      {"and_", {kBool, [](N a, N b) -> N { return a != 0 && b != 0; }}},
-      {"or_", {kBool, [](N a, N b) -> N { return a != 0 || b != 0; }}},
+      {"and_", {kBitwise, [](N a, N b) -> N { return bits(a) & bits(b); }}},
+      {"or_", {kBitwise, [](N a, N b) -> N { return bits(a) | bits(b); }}},
+      {"xor", {kBitwise, [](N a, N b) -> N { return bits(a) ^ bits(b); }}},
+      {"lshift", {kInt, [](N a, N b) { return a * std::exp2(b); }}},
+      {"rshift", {kInt, [](N a, N b) { return std::floor(a / std::exp2(b)); }}},
       {"sym_not", {kBool, [](N a, N) -> N { return a == 0; }}},
   };
   return functions;
@@ -59,7 +64,9 @@ Number to_number(const c10::IValue& value) {
 c10::IValue apply(const SizeFunction& function, const Stack& args) {
   const Number result = function.apply(to_number(args.at(0)), to_number(args.back()));
   const bool has_float = args.front().isDouble() || args.back().isDouble();
-  if (function.result == Result::kBool) return result != 0;
+  const bool has_flags = args.front().isBool() && args.back().isBool();
+  if (function.result == Result::kBool || (function.result == Result::kBitwise && has_flags))
+    return result != 0;
   if (function.result == Result::kFloat ||
       (function.result == Result::kLikeArguments && has_float)) {
     return static_cast<double>(result);
@@ -74,16 +81,18 @@ OpPtr find_size_op(const std::string& target) {
   const size_t dot = target.rfind('.');
   const std::string package = target.substr(0, dot);
   if (package != "_operator" && package != "torch" && package != "math") return nullptr;
-  const auto found = size_functions().find(target.substr(dot + 1));
+  const std::string name = target.substr(dot + 1);
+  if (name == "sym_ite") {
+    return value_op("size_ite", {}, [](const Stack& args, const Node&, const Tile&) {
+      return args.at(to_number(args.at(0)) != 0 ? 1 : 2);
+    });
+  }
+  const auto found = size_functions().find(name);
   if (found == size_functions().end()) return nullptr;
-  return value_op("size_" + found->first, [function = found->second](const Stack& args, auto&) {
-    return apply(function, args);
-  });
-}
-
-OpPtr batch_size_op(int64_t factor) {
-  return value_op("batch_size",
-                  [=](const Stack&, const Tile& tile) { return tile.batch_size() * factor; });
+  return value_op("size_" + name, {},
+                  [function = found->second](const Stack& args, const Node&, const Tile&) {
+                    return apply(function, args);
+                  });
 }
 
 }  // namespace dropcast

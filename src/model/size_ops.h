@@ -10,7 +10,4 @@ namespace dropcast {
 /// "torch.sym_max"), or null if `target` is something else.
 OpPtr find_size_op(const std::string& target);
 
-/// Gives `factor` times the tile's batch size.
-OpPtr batch_size_op(int64_t factor);
-
 }  // namespace dropcast

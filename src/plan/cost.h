@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/probe.h"
+#include "model/graph.h"
 
 namespace dropcast {
 
@@ -12,7 +12,11 @@ struct Cost {
   int64_t output_bytes = 0;
 };
 
-/// For a graph whose values, bar those that only move rows, are in `facts`.
-Cost estimate_cost(const Graph& graph, const Facts& facts);
+/// For a lifted graph.
+Cost estimate_cost(const Graph& graph);
+
+/// For one of the `n_rows` of a canonical graph: of the nodes that no draw feeds, and of the
+/// others.
+std::pair<double, double> count_flops(const Graph& graph, int64_t n_rows);
 
 }  // namespace dropcast

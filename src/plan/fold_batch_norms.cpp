@@ -1,11 +1,11 @@
 // A frozen BatchNorm after a convolution or a linear layer becomes part of its weights.
 
-#include "plan/edit.h"
+#include "model/edit.h"
 #include "plan/rewrites.h"
 
 namespace dropcast {
 
-Graph fold_batch_norms(const Graph& graph, Facts& facts) {
+Graph fold_batch_norms(const Graph& graph) {
   const Links links(graph);
   const auto is_known = [&](const Operand& operand) {
     return operand.is_none() || graph.weights.contains(operand.value);
@@ -19,14 +19,15 @@ Graph fold_batch_norms(const Graph& graph, Facts& facts) {
         !std::all_of(norm.args.begin() + 1, norm.args.begin() + 5, is_known)) {
       return false;
     }
-    const Node* layer = links.producer(norm.args[0], {"conv1d", "conv2d", "conv3d", "linear"});
+    const Node* layer = links.producer(norm.args[0], {"convolution", "linear"});
     if (layer == nullptr || links.only_user(layer->output()) != &norm ||
-        !is_known(layer->args[1]) || !is_known(layer->args[2])) {
+        layer->number_arg("transposed") == 1 || !is_known(layer->args[1]) ||
+        !is_known(layer->args[2])) {
       return false;
     }
     const at::Tensor weight = weight_of(graph, layer->args[1]);
-    const Fact& value = facts[layer->output()];
-    if (weight.element_size() < 4 || weight.dim() != std::ssize(value.shape) ||
+    const Type& value = graph.type(*layer);
+    if (weight.element_size() < 4 || weight.dim() != value.rank() ||
         value.dtype != weight.scalar_type()) {
       return false;
     }
@@ -37,9 +38,9 @@ Graph fold_batch_norms(const Graph& graph, Facts& facts) {
         (as_double(layer->args[2], 0) - as_double(norm.arg("running_mean"), 0)) * scale +
         as_double(norm.arg("bias"), 0);
     std::vector<Operand> args = layer->args;
-    args[1] = add_weight(result, layer->name + ".folded_weight",
-                         (weight.movedim(0, -1) * scale.to(value.dtype)).movedim(-1, 0));
-    args[2] = add_weight(result, layer->name + ".folded_bias", bias.to(value.dtype));
+    args[1] = add_weight_of(result, *layer, "folded",
+                            (weight.movedim(0, -1) * scale.to(value.dtype)).movedim(-1, 0));
+    args[2] = add_weight_of(result, *layer, "folded bias", bias.to(value.dtype));
     return replace(result, norm, layer->op, args);
   });
 }

@@ -1,9 +1,9 @@
 // A linear layer or a convolution on the first dropout of a shared value takes in that dropout.
 
 #include "kernels/masked.h"
-#include "plan/edit.h"
+#include "model/edit.h"
 #include "plan/rewrites.h"
-#include "plan/site.h"
+#include "sites/draw.h"
 
 namespace dropcast {
 namespace {
@@ -13,48 +13,59 @@ constexpr int64_t kLeastSamples = 6;
 /// Each channel's part of a convolution is stored, and all parts should stay in cache.
 constexpr int64_t kMostPartBytes = 16 << 20;
 
-template <typename Kernel>
-bool replace_masked(Graph& graph, const Node& node, const std::string& name, const Kernel& kernel,
-                    const Site& site, const Operand& shared) {
-  const auto call = [kernel, site](const Stack& args, const Tile& tile) {
-    return kernel(args[0].toTensor(), site.stream, drop_of(site, tile), tile);
-  };
-  return replace(graph, node, value_op(name, call, SharesWork{}), {shared});
+bool fuse_linear(Graph& graph, const Node& node, bool has_relu, const Site& site,
+                 const Operand& shared) {
+  static const OpPtr op = value_op(
+      "masked_linear", {"input", "panels", "bias", "outputs", "has_relu"},
+      [](const Stack& args, const Node& call, const Tile& tile) {
+        const MaskedLinear layer{args[1].toTensor(), args[2].toTensor(), args[3].toInt(),
+                                 args[4].toBool()};
+        return layer(args[0].toTensor(), call.site->stream, drop_of(*call.site, tile), tile);
+      });
+  const auto weights = constant_weights(graph, node);
+  if (!weights || graph.type(node).rank() != 2) return false;
+  const MaskedLinear layer = MaskedLinear::prepare(weights->first, weights->second, has_relu);
+  return replace_with_site(
+      graph, node, site, op,
+      {shared, add_weight_of(graph, node, "panels", layer.panels),
+       add_weight_of(graph, node, "bias", layer.bias), number(layer.n_outputs), number(has_relu)});
+}
+
+bool fuse_convolution(Graph& graph, const Node& node, bool has_relu, const Site& site,
+                      const Operand& shared) {
+  static const OpPtr op = value_op(
+      "channel_mix", kConvolutionArgs, [](const Stack& args, const Node& call, const Tile& tile) {
+        return ChannelMix{read_convolution(args), args[1].toTensor()}(
+            args[0].toTensor(), call.site->stream, drop_of(*call.site, tile), tile);
+      });
+  auto convolution = as_convolution(graph, node);
+  if (!convolution || convolution->n_groups != 1 ||
+      graph.type(node).n_bytes() * convolution->weight.size(1) > kMostPartBytes)
+    return false;
+  convolution->has_relu = has_relu;
+  return replace_with_site(
+      graph, node, site, op,
+      convolution_args(graph, node, shared, ChannelMix::prepare(*convolution).taps, *convolution));
 }
 
 }  // namespace
 
-Graph fuse_masked_layers(const Graph& graph, const Tuning& tuning) {
-  if (tuning.n_samples < kLeastSamples) return graph;
+Graph fuse_masked_layers(const Graph& graph, const PlanRequest& request) {
+  if (!request.device.is_cpu() || request.n_samples < kLeastSamples) return graph;
   const Links links(graph);
   return rewrite_with_relu(graph, [&](const Node& node, bool has_relu, Graph& result) {
-    if (!node.find_arg("weight")) return false;
-    const Node* masked = links.producer(node.args[0]);
-    while (node.is("linear") && masked != nullptr &&
-           masked->is_any({"reshape", "flatten", "squeeze", "contiguous"})) {
-      masked = links.producer(masked->args[0]);
-    }
-    const Site* site = masked == nullptr ? nullptr : site_of(*masked);
+    if (!node.is_any({"linear", "convolution"}) || !graph.type(node).has_rows_first()) return false;
+    const Node* flattened = node.is("linear") ? links.producer(node.args[0], {"reshape"}) : nullptr;
+    const Node* masked =
+        links.producer((flattened != nullptr ? *flattened : node).args[0], {"dropcast::site"});
     const Node* repeat =
-        site == nullptr ? nullptr : links.producer(masked->args[0], {"dropcast::repeat"});
-    if (repeat == nullptr || !tuning.is_cpu_float(masked->output())) return false;
-    const Fact& output = tuning.facts[node.output()];
-    if (node.is("linear") && site->masks_elements()) {
-      const auto weights = constant_weights(graph, node, tuning);
-      return weights && output.shape.size() == 2 && output.shape[0] == tuning.facts.n_rows &&
-             replace_masked(result, node, "masked_linear",
-                            MaskedLinear(weights->first, weights->second, has_relu), *site,
-                            repeat->args[0]);
-    }
-    auto convolution = as_convolution(graph, node, tuning);
-    if (!convolution || site->kind != SiteKind::kChannel || convolution->n_groups != 1 ||
-        !tuning.may_change_strides ||
-        output.n_bytes() / tuning.facts.n_rows * convolution->weight.size(1) > kMostPartBytes) {
-      return false;
-    }
-    convolution->has_relu = has_relu;
-    return replace_masked(result, node, "channel_mix", ChannelMix(*convolution), *site,
-                          repeat->args[0]);
+        masked == nullptr ? nullptr : links.producer(masked->args[0], {"dropcast::repeat"});
+    if (repeat == nullptr || graph.type(*masked).dtype != at::kFloat) return false;
+    const Site& site = *masked->site;
+    if (node.is("linear"))
+      return site.masks_elements() && fuse_linear(result, node, has_relu, site, repeat->args[0]);
+    return site.kind == SiteKind::kChannel &&
+           fuse_convolution(result, node, has_relu, site, repeat->args[0]);
   });
 }
 

@@ -1,33 +1,43 @@
 // Matrix products and convolutions in 16 bits, between values that stay in float32.
 
-#include "plan/edit.h"
+#include "canonical/views.h"
+#include "model/edit.h"
 #include "plan/rewrites.h"
 
 namespace dropcast {
+namespace {
 
-Graph lower_precision(const Graph& graph, const Tuning& tuning) {
-  if (tuning.product_dtype == at::kFloat) return graph;
+/// TF32 is off for cuDNN as a whole, so that the audit's reference is true float32.
+Graph allow_tf32(const Graph& graph) {
+  return rewrite(graph, [](const Node& node, Graph& result) {
+    if (!node.is("convolution")) return false;
+    std::vector<Operand> args = node.args;
+    // Its flags: benchmark, deterministic, cudnn_enabled and allow_tf32.
+    args.insert(args.end(), {number(false), number(true), number(true), number(true)});
+    return replace(result, node, aten_op("_convolution"), args);
+  });
+}
+
+}  // namespace
+
+Graph lower_precision(const Graph& graph, const PlanRequest& request) {
+  if (request.allows_tf32) return allow_tf32(graph);
+  if (request.product_dtype == at::kFloat) return graph;
   return rewrite(graph, [&](const Node& node, Graph& result) {
-    if (!node.is_any({"linear", "matmul", "mm", "bmm", "addmm", "conv1d", "conv2d", "conv3d",
-                      "convolution", "_convolution", "conv_transpose1d", "conv_transpose2d",
-                      "conv_transpose3d"}) ||
-        tuning.facts[node.output()].dtype != at::kFloat) {
-      return false;
-    }
-    const auto cast = [&](const Operand& value, at::ScalarType dtype) {
-      return std::vector{value, number(dtype)};
-    };
+    const Type& type = graph.type(node);
+    if (!node.is_any({"linear", "matmul", "convolution"}) || type.dtype != at::kFloat) return false;
     Node low = node;
     low.for_each_operand([&](Operand& operand) {
       if (const at::Tensor weight = weight_of(graph, operand); weight.defined()) {
         operand = add_weight(result, graph.weights.at(operand.value).name,
-                             weight.to(tuning.product_dtype));
-      } else if (tuning.facts[operand.value].is_tensor) {
-        operand = result.append(node, aten_op("to.dtype"), cast(operand, tuning.product_dtype));
+                             weight.to(request.product_dtype));
+      } else if (operand.is_value()) {
+        operand = append_cast(result, node, operand, request.product_dtype);
       }
     });
     return replace(result, node, aten_op("to.dtype"),
-                   cast(result.append(node, node.op, low.args), at::kFloat));
+                   {result.append(node, node.op, low.args, type.with_dtype(request.product_dtype)),
+                    number(at::kFloat)});
   });
 }
 

@@ -1,14 +1,15 @@
 #include "plan/rewrites.h"
 
-#include "plan/edit.h"
+#include "model/edit.h"
+#include "plan/observer.h"
+#include "support/errors.h"
 
 namespace dropcast {
 
 std::optional<std::pair<at::Tensor, at::Tensor>> constant_weights(const Graph& graph,
-                                                                  const Node& layer,
-                                                                  const Tuning& tuning) {
+                                                                  const Node& layer) {
   const at::Tensor weight = weight_of(graph, layer.arg("weight"));
-  if (!tuning.is_cpu_float(layer.output()) || !weight.defined() || weight.dim() < 2 ||
+  if (graph.type(layer).dtype != at::kFloat || !weight.defined() || weight.dim() < 2 ||
       weight.scalar_type() != at::kFloat || weight.numel() == 0) {
     return std::nullopt;
   }
@@ -18,29 +19,38 @@ std::optional<std::pair<at::Tensor, at::Tensor>> constant_weights(const Graph& g
   return std::pair(weight, bias.contiguous());
 }
 
-std::optional<Convolution> as_convolution(const Graph& graph, const Node& node,
-                                          const Tuning& tuning) {
-  if (!node.is_any({"conv2d", "convolution", "_convolution"}) ||
-      tuning.facts[node.output()].shape.size() != 4 ||
-      (node.find_arg("transposed") && node.arg("transposed").number() != 0)) {
+std::optional<Convolution> as_convolution(const Graph& graph, const Node& node) {
+  if (!node.is("convolution") || graph.type(node).rank() != 4 || node.number_arg("transposed") != 0)
     return std::nullopt;
-  }
-  const auto weights = constant_weights(graph, node, tuning);
-  const auto stride = as_pair(node.arg("stride").integers());
-  const auto dilation = as_pair(node.arg("dilation").integers());
-  auto padding = as_pair(node.arg("padding").integers());
-  if (!weights || !stride || !dilation || !node.arg("groups").constant.isInt()) return std::nullopt;
-  Convolution convolution{weights->first, weights->second,
-                          *stride,        padding.value_or(Pair{}),
-                          *dilation,      node.arg("groups").constant.toInt()};
-  const c10::IValue& word = node.arg("padding").constant;
-  if (!padding && !word.isString()) return std::nullopt;
-  for (int axis = 0; axis < 2 && !padding && word.toStringRef() == "same"; ++axis) {
-    const int64_t total = (convolution.kernel()[axis] - 1) * (*dilation)[axis];
-    if (total % 2 != 0) return std::nullopt;
-    convolution.padding[axis] = total / 2;
-  }
-  return convolution;
+  const auto weights = constant_weights(graph, node);
+  if (!weights) return std::nullopt;
+  const auto pair = [&](const char* name) { return *as_pair(node.arg(name).integers()); };
+  return Convolution{weights->first,  weights->second,  pair("stride"),
+                     pair("padding"), pair("dilation"), node.arg("groups").constant.toInt()};
+}
+
+std::vector<Operand> convolution_args(Graph& graph, const Node& node, const Operand& input,
+                                      const at::Tensor& prepared, const Convolution& convolution) {
+  return {input,
+          add_weight_of(graph, node, "prepared", prepared),
+          node.arg("weight"),
+          add_weight_of(graph, node, "bias", convolution.bias),
+          node.arg("stride"),
+          node.arg("padding"),
+          node.arg("dilation"),
+          node.arg("groups"),
+          number(convolution.has_relu)};
+}
+
+Convolution read_convolution(const Stack& args) {
+  const auto pair = [&](size_t position) { return *as_pair(args[position].toIntVector()); };
+  return {args[2].toTensor(), args[3].toTensor(), pair(4), pair(5), pair(6),
+          args[7].toInt(),    args[8].toBool()};
+}
+
+Operand add_weight_of(Graph& graph, const Node& layer, std::string_view form, at::Tensor tensor) {
+  return add_weight(graph, fmt::format("{}, {}", graph.weights.at(layer.args[1].value).name, form),
+                    std::move(tensor));
 }
 
 Graph rewrite_with_relu(const Graph& graph,
@@ -55,17 +65,28 @@ Graph rewrite_with_relu(const Graph& graph,
   });
 }
 
-Graph share_more(Graph graph, Facts& facts) {
-  for (const auto pass : {DROPCAST_SHARING_PASSES}) graph = prune(pass(graph, facts));
-  return graph;
+bool replace_with_site(Graph& graph, const Node& origin, const Site& site, OpPtr op,
+                       std::vector<Operand> args) {
+  replace(graph, origin, std::move(op), std::move(args));
+  graph.nodes.back().site = site;
+  return true;
 }
 
-SplitGraph rewrite_for_speed(SplitGraph parts, const Tuning& tuning) {
-  for (const auto pass : {DROPCAST_SPEED_PASSES}) {
-    parts.shared = prune(pass(parts.shared, tuning));
-    parts.sampled = prune(pass(parts.sampled, tuning));
-  }
-  return parts;
+Graph share_more(Graph graph) {
+  graph = observed("fold_batch_norms", prune(fold_batch_norms(graph)));
+  graph = observed("delay_sites", delay_sites(graph));
+  return observed("share_concatenations", prune(share_concatenations(graph)));
+}
+
+Graph lower(Graph graph, const PlanRequest& request) {
+  // The precision is the user's choice, and no rewrite of ours.
+  if (request.rewrites != Rewrites::kAll) return prune(lower_precision(graph, request));
+  graph = observed("fuse_masked_layers", prune(fuse_masked_layers(graph, request)));
+  graph = observed("use_gpu_kernels", prune(use_gpu_kernels(graph, request)));
+  graph = observed("lower_precision", prune(lower_precision(graph, request)));
+  graph = observed("fuse_repeats", prune(fuse_repeats(graph, request)));
+  graph = observed("use_cpu_kernels", prune(use_cpu_kernels(graph, request)));
+  return observed("reuse_memory", reuse_memory(graph, request));
 }
 
 }  // namespace dropcast

@@ -1,56 +1,54 @@
 #pragma once
 
 #include "kernels/convolution.h"
+#include "plan/plan.h"
 #include "plan/split.h"
 
 namespace dropcast {
 
-/// What the rewrites decide by.
-struct Tuning {
-  const Facts& facts;
-  at::Device device;
-  int64_t n_samples;
-  bool may_change_strides;  ///< False if the model reads memory by its strides.
-  at::ScalarType product_dtype;
+// Each rewrite has a file of its name. It keeps the masks and the types, and the results to float
+// rounding.
 
-  /// Whether the value is one that our CPU kernels take.
-  bool is_cpu_float(ValueId value) const {
-    return device.is_cpu() && facts[value].is_tensor && facts[value].dtype == at::kFloat;
-  }
-};
+/// These make more of a lifted graph shared.
+Graph fold_batch_norms(const Graph& graph);
+Graph delay_sites(const Graph& graph);
+Graph share_concatenations(const Graph& graph);
+/// All three, in that order.
+Graph share_more(Graph graph);
 
-// Each rewrite has a file of its name. It keeps the masks, and the results to float rounding.
+/// These lower one part of a split graph to the device.
+Graph fuse_masked_layers(const Graph& graph, const PlanRequest& request);
+Graph use_gpu_kernels(const Graph& graph, const PlanRequest& request);
+Graph lower_precision(const Graph& graph, const PlanRequest& request);
+Graph fuse_repeats(const Graph& graph, const PlanRequest& request);
+Graph use_cpu_kernels(const Graph& graph, const PlanRequest& request);
+Graph reuse_memory(const Graph& graph, const PlanRequest& request);
+/// All that the request allows, in that order.
+Graph lower(Graph graph, const PlanRequest& request);
 
-/// These run before the split, in this order, since they make more of the graph shared. They keep
-/// the facts true.
-#define DROPCAST_SHARING_PASSES fold_batch_norms, delay_sites, share_concatenations
-using SharingPass = Graph(const Graph&, Facts&);
-SharingPass DROPCAST_SHARING_PASSES;
-
-/// These run on each part after it.
-#define DROPCAST_SPEED_PASSES \
-  fuse_masked_layers, use_gpu_kernels, lower_precision, fuse_repeats, use_cpu_kernels, reuse_memory
-using SpeedPass = Graph(const Graph&, const Tuning&);
-SpeedPass DROPCAST_SPEED_PASSES;
-
-/// Marks an op whose work for a row serves all the samples of a tile.
-struct SharesWork {};
-
-/// A layer's weight and bias, if they are constant CPU floats. A missing bias is zeros.
+/// A layer's weight and bias, if they are constants and all is float32. A missing bias is zeros.
 std::optional<std::pair<at::Tensor, at::Tensor>> constant_weights(const Graph& graph,
-                                                                  const Node& layer,
-                                                                  const Tuning& tuning);
+                                                                  const Node& layer);
 /// The node as a 2D convolution with such weights, if it is one.
-std::optional<Convolution> as_convolution(const Graph& graph, const Node& node,
-                                          const Tuning& tuning);
+std::optional<Convolution> as_convolution(const Graph& graph, const Node& node);
+
+/// The op of a lowered convolution takes these, in which `prepared` is the weight in its own form.
+inline const std::vector<std::string> kConvolutionArgs = {
+    "input", "prepared", "weight", "bias", "stride", "padding", "dilation", "groups", "has_relu"};
+std::vector<Operand> convolution_args(Graph& graph, const Node& node, const Operand& input,
+                                      const at::Tensor& prepared, const Convolution& convolution);
+Convolution read_convolution(const Stack& args);
+
+/// The weight of the layer in another form, under its name.
+Operand add_weight_of(Graph& graph, const Node& layer, std::string_view form, at::Tensor tensor);
 
 /// Calls `rule` on each node, but on one that only a ReLU reads, at that ReLU's place and with its
 /// output. The rule then applies the ReLU too, if it returns true.
 Graph rewrite_with_relu(const Graph& graph,
                         const std::function<bool(const Node&, bool has_relu, Graph&)>& rule);
 
-/// Each applies its rewrites in their order.
-Graph share_more(Graph graph, Facts& facts);
-SplitGraph rewrite_for_speed(SplitGraph parts, const Tuning& tuning);
+/// As `replace`, for an op that takes in the drawing of `site`.
+bool replace_with_site(Graph& graph, const Node& origin, const Site& site, OpPtr op,
+                       std::vector<Operand> args);
 
 }  // namespace dropcast

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plan/probe.h"
+#include "model/graph.h"
 
 namespace dropcast {
 
@@ -12,10 +12,7 @@ struct SplitGraph {
   Graph sampled;
 };
 
-/// Marks the values that a draw feeds.
-std::vector<bool> find_sampled(const Graph& graph);
-
-/// Shares by data flow: a node is in the shared part unless a draw feeds it.
-SplitGraph split(const Graph& graph, const Facts& facts);
+/// Shares a lifted graph by its data flow: a node is in the shared part unless a draw feeds it.
+SplitGraph split(const Graph& graph);
 
 }  // namespace dropcast

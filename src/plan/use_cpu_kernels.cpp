@@ -1,72 +1,93 @@
 // Linear layers, convolutions and max-pooling on prepared weights and channels-last images.
 
 #include "kernels/dense.h"
-#include "plan/edit.h"
+#include "model/edit.h"
 #include "plan/rewrites.h"
 
 namespace dropcast {
 namespace {
 
-Layer prepare_pool(const Node& node, bool has_relu, const Tuning& tuning) {
-  const Shape& shape = tuning.facts[node.output()].shape;
-  const auto window = as_pair(node.arg("kernel_size").integers());
-  const auto padding = as_pair(node.arg("padding").integers());
-  if (!tuning.is_cpu_float(node.output()) || shape.size() != 4 || shape[1] < 4 || !window ||
-      !padding || as_pair(node.arg("dilation").integers()) != Pair{1, 1} ||
-      node.arg("ceil_mode").number() != 0) {
-    return {};
+bool lower_pool(Graph& graph, const Node& node, bool has_relu) {
+  static const OpPtr op = value_op(
+      "cpu_max_pool", {"input", "window", "stride", "padding", "has_relu"},
+      [](const Stack& args, const Node&, const Tile&) {
+        const auto pair = [&](size_t position) { return *as_pair(args[position].toIntVector()); };
+        return max_pool_channels_last({0, {}, {}, pair(1), pair(2), pair(3), args[4].toBool()},
+                                      args[0].toTensor());
+      });
+  const Type& type = graph.type(node);
+  if (type.rank() != 4 || type.shape[1] < 4 ||
+      as_pair(node.arg("dilation").integers()) != Pair{1, 1} || node.number_arg("ceil_mode") != 0) {
+    return false;
   }
-  const Pair stride = as_pair(node.arg("stride").integers()).value_or(*window);
-  return std::bind_front(max_pool_channels_last,
-                         Pool{0, {}, {}, *window, stride, *padding, has_relu});
-}
-
-bool joins_channels(const Node& node, const Tuning& tuning) {
-  const auto is_image = [&](ValueId value) {
-    return tuning.is_cpu_float(value) && tuning.facts[value].shape.size() == 4;
-  };
-  return node.is("cat") && node.arg("dim").number() == 1 && tuning.may_change_strides &&
-         std::ranges::all_of(node.inputs(), is_image);
+  const Operand& window = node.arg("kernel_size");
+  return replace(
+      graph, node, op,
+      {node.args[0], window, node.arg("stride").items.empty() ? window : node.arg("stride"),
+       node.arg("padding"), number(has_relu)});
 }
 
 /// ATen's gives channels-first as soon as one part is a repeated view.
-c10::IValue join_channels_last(const Stack& args, const Tile& /*tile*/) {
-  const Tensors parts = collect(args[0].toTensorVector(),
-                                [](const at::Tensor& part) { return part.permute({0, 2, 3, 1}); });
-  return at::cat(parts, 3).permute({0, 3, 1, 2});
+bool lower_cat(Graph& graph, const Node& node) {
+  static const OpPtr op =
+      value_op("cpu_cat", {"tensors"}, [](const Stack& args, const Node&, const Tile&) {
+        const Tensors parts = collect(args[0].toTensorVector(), [](const at::Tensor& part) {
+          return part.permute({0, 2, 3, 1});
+        });
+        return at::cat(parts, 3).permute({0, 3, 1, 2});
+      });
+  return node.number_arg("dim") == 1 && graph.type(node).rank() == 4 &&
+         replace(graph, node, op, {node.args[0]});
 }
 
-Layer prepare_layer(const Graph& graph, const Node& node, bool has_relu, const Tuning& tuning) {
-  if (node.is("linear")) {
-    const auto weights = constant_weights(graph, node, tuning);
-    return weights ? prepare_linear(weights->first, weights->second, has_relu) : Layer();
-  }
-  if (!tuning.may_change_strides) return {};
-  if (node.is("max_pool2d")) return prepare_pool(node, has_relu, tuning);
-  auto convolution = as_convolution(graph, node, tuning);
-  if (!convolution) return {};
+bool lower_linear(Graph& graph, const Node& node, bool has_relu) {
+  static const OpPtr op = value_op("cpu_linear", {"input", "prepared", "bias", "has_relu"},
+                                   [](const Stack& args, const Node&, const Tile&) {
+                                     return run_linear(args[0].toTensor(), args[1].toTensor(),
+                                                       args[2].toTensor(), args[3].toBool());
+                                   });
+  const auto weights = constant_weights(graph, node);
+  const at::Tensor prepared = weights ? prepare_linear(weights->first) : at::Tensor();
+  return prepared.defined() &&
+         replace(graph, node, op,
+                 {node.args[0], add_weight_of(graph, node, "prepared", prepared),
+                  add_weight_of(graph, node, "bias", weights->second), number(has_relu)});
+}
+
+bool lower_convolution(Graph& graph, const Node& node, bool has_relu, const PlanRequest& request) {
+  static const OpPtr winograd =
+      value_op("winograd", kConvolutionArgs, [](const Stack& args, const Node&, const Tile&) {
+        return run_winograd(read_convolution(args), args[1].toTensor(), args[0].toTensor());
+      });
+  static const OpPtr direct = value_op(
+      "cpu_convolution", kConvolutionArgs, [](const Stack& args, const Node&, const Tile&) {
+        return run_convolution(read_convolution(args), args[1].toTensor(), args[0].toTensor());
+      });
+  auto convolution = as_convolution(graph, node);
+  if (!convolution) return false;
   convolution->has_relu = has_relu;
-  const Shape& shape = tuning.facts[node.output()].shape;
+  const Shape& shape = graph.type(node).shape;
   // A single pass is there to be compared with PyTorch's, so it keeps the direct method.
-  if (Layer layer =
-          tuning.n_samples > 1 ? prepare_winograd(*convolution, {shape[2], shape[3]}) : Layer())
-    return layer;
-  return prepare_convolution(*convolution, tuning.facts[node.args[0].value].shape);
+  const at::Tensor points =
+      request.n_samples > 1 ? prepare_winograd(*convolution, {shape[2], shape[3]}) : at::Tensor();
+  const at::Tensor prepared =
+      points.defined() ? points
+                       : prepare_convolution(*convolution, graph.type(node.args[0]).shape_for(2));
+  return prepared.defined() &&
+         replace(graph, node, points.defined() ? winograd : direct,
+                 convolution_args(graph, node, node.args[0], prepared, *convolution));
 }
 
 }  // namespace
 
-Graph use_cpu_kernels(const Graph& graph, const Tuning& tuning) {
+Graph use_cpu_kernels(const Graph& graph, const PlanRequest& request) {
+  if (!request.device.is_cpu()) return graph;
   return rewrite_with_relu(graph, [&](const Node& node, bool has_relu, Graph& result) {
-    if (!has_relu && joins_channels(node, tuning))
-      return replace(result, node, value_op("cpu_cat", join_channels_last), {node.args[0]});
-    const Layer layer = prepare_layer(graph, node, has_relu, tuning);
-    if (!layer) return false;
-    const auto call = [layer](const Stack& args, const Tile& /*tile*/) {
-      return layer(args[0].toTensor());
-    };
-    return replace(result, node, value_op("cpu_" + node.op->name + (has_relu ? "_relu" : ""), call),
-                   {node.args[0]});
+    if (graph.type(node).dtype != at::kFloat) return false;
+    if (node.is("cat")) return !has_relu && lower_cat(result, node);
+    if (node.is("linear")) return lower_linear(result, node, has_relu);
+    if (node.is("max_pool2d")) return lower_pool(result, node, has_relu);
+    return lower_convolution(result, node, has_relu, request);
   });
 }
 

@@ -81,7 +81,7 @@ Drop alpha_drop(double rate) {
 at::Tensor in_draw_order(const at::Tensor& value, const Stream& stream) {
   if (value.is_contiguous()) return value;
   const bool has_rows_outermost =
-      stream.layout == RowLayout{} && value.permute(memory_order(value)).is_contiguous();
+      stream.layout == Layout{} && value.permute(memory_order(value)).is_contiguous();
   return has_rows_outermost ? value : value.contiguous();
 }
 

@@ -3,19 +3,10 @@
 #include <optional>
 
 #include "model/op.h"
+#include "model/site.h"
 #include "random/draw.h"
-#include "random/layout.h"
 
 namespace dropcast {
-
-/// What, beside the tile, decides a site's draws.
-struct Stream {
-  uint32_t site = 0;
-  /// None for a value without rows, such as a weight. A tile then has one sample.
-  std::optional<RowLayout> layout;
-  bool is_same_for_all_rows = false;
-  uint64_t first_id = 0;  ///< For a part of the site's value: the id of that part's first element.
-};
 
 Drop plain_drop(double rate);
 Drop alpha_drop(double rate);

@@ -118,10 +118,11 @@ ArrayStore& Folder::open_store() {
   return store_;
 }
 
-void Folder::checkpoint(const Json& identity, int64_t n_rows) {
+void Folder::checkpoint(const Json& identity, int64_t n_rows, const Json& mismatches) {
   store_.sync();
   write_atomically(partial_ / kCheckpoint, json_text({{"format_version", kFormatVersion},
                                                       {"rows_done", n_rows},
+                                                      {"mismatches", mismatches},
                                                       {"identity", identity}}));
 }
 

@@ -30,10 +30,15 @@ class Folder {
     return previous_.is_null() ? 0 : previous_.value("rows_done", int64_t{0});
   }
 
+  /// What the audit had found in that run.
+  Json previous_mismatches() const {
+    return previous_.is_null() ? Json::array() : previous_.value("mismatches", Json::array());
+  }
+
   /// Where the run writes. Drops what an earlier run left there, unless that is being resumed.
   ArrayStore& open_store();
   /// Makes the first `n_rows` durable, and records that they are.
-  void checkpoint(const Json& identity, int64_t n_rows);
+  void checkpoint(const Json& identity, int64_t n_rows, const Json& mismatches);
   /// Adds the list of files to the summary, and makes the results whole.
   void publish(Json& summary);
 

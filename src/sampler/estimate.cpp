@@ -1,10 +1,36 @@
 #include "sampler/estimate.h"
 
+#include <boost/math/distributions/normal.hpp>
+#include <boost/math/distributions/students_t.hpp>
 #include <cmath>
 
 namespace dropcast {
 
-Estimate Estimate::of(const Moments& samples, const Moments& blocks, int64_t block_size) {
+namespace {
+
+/// An error from a few blocks is itself uncertain. Student's t widens it by this.
+double widening(int64_t n_blocks) {
+  constexpr double kUpperEnd = 0.975;
+  return quantile(boost::math::students_t(static_cast<double>(n_blocks - 1)), kUpperEnd) /
+         quantile(boost::math::normal(), kUpperEnd);
+}
+
+}  // namespace
+
+Strata Strata::of(int64_t block_size, const std::vector<double>& rates) {
+  Strata strata{block_size};
+  for (const double rate : rates) {
+    const double n_dropped = rate * static_cast<double>(block_size);
+    const double fraction = n_dropped - std::floor(n_dropped);
+    if (rate > 0 && rate < 1)
+      strata.rounding_share =
+          std::max(strata.rounding_share, fraction * (1 - fraction) / (n_dropped * (1 - rate)));
+  }
+  return strata;
+}
+
+Estimate Estimate::of(const Moments& samples, const Moments& blocks, const Strata& strata) {
+  const int64_t block_size = strata.block_size;
   const auto n = static_cast<double>(samples.n_samples);
   at::Tensor variance = samples.variance();
   at::Tensor squared_error = variance / n;
@@ -17,6 +43,9 @@ Estimate Estimate::of(const Moments& samples, const Moments& blocks, int64_t blo
     // However samples are related, their spread about their own mean lacks just that mean's
     // variance.
     variance = variance * ((n - 1) / n) + squared_error;
+    // Blocks that happen to round alike agree, and their mean is off all the same.
+    squared_error = at::maximum(squared_error * std::pow(widening(blocks.n_samples), 2),
+                                variance * (strata.rounding_share / n));
   }
   return {samples.mean(), variance, squared_error.sqrt_(),
           at::full({variance.size(0)}, n, variance.options()),

@@ -14,7 +14,7 @@ void Replays::record(Recording& recording, const Tensors& inputs, const Work& wo
   }
 }
 
-Tensors Replays::run(Shape key, const Tensors& inputs, const Work& work) {
+Tensors Replays::run(Shape key, const Tensors& inputs, size_t n_wanted, const Work& work) {
   constexpr size_t kMostRecordings = 32;
   for (const at::Tensor& input : inputs) {
     if (input.defined()) key.insert(key.end(), input.sizes().begin(), input.sizes().end());
@@ -33,7 +33,9 @@ Tensors Replays::run(Shape key, const Tensors& inputs, const Work& work) {
   }
   recording.replay();
   ++n_replayed_;
-  return clone(recording.outputs);
+  Tensors wanted = recording.outputs;
+  wanted.resize(std::min(n_wanted, wanted.size()));
+  return clone(wanted);
 }
 
 }  // namespace dropcast

@@ -14,8 +14,9 @@ class Replays {
   /// undefined.
   using Work = std::function<Tensors(const Tensors&)>;
 
-  /// Gives `work(inputs)`. The second call with a key and shapes records it, and later ones replay.
-  Tensors run(Shape key, const Tensors& inputs, const Work& work);
+  /// Gives `work(inputs)`, or at least the first `n_wanted` of that. The second call with a key and
+  /// shapes records it, and later ones replay.
+  Tensors run(Shape key, const Tensors& inputs, size_t n_wanted, const Work& work);
 
   /// Frees the graphs' memory.
   void clear() { recordings_.clear(); }

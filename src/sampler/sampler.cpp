@@ -5,6 +5,21 @@
 #include <atomic>
 
 namespace dropcast {
+namespace {
+
+/// The positions of the rows that have a slot in the tap, if it wants one of these samples.
+Shape find_tapped(const SharedRows& rows, Range samples) {
+  Shape positions;
+  if (!rows.tap || samples.overlap({rows.tap->sample, rows.tap->sample + 1}).empty())
+    return positions;
+  const auto slots = rows.slots.accessor<int64_t, 1>();
+  for (int64_t row = 0; row < rows.size(); ++row) {
+    if (slots[row] >= 0) positions.push_back(row);
+  }
+  return positions;
+}
+
+}  // namespace
 
 Sampler::Sampler(const Plan& plan, const Measure& measure, SamplerOptions options)
     : plan_(plan), measure_(measure), options_(std::move(options)) {}
@@ -16,7 +31,7 @@ auto Sampler::within_memory(int64_t n_rows, int64_t n_samples, const Work& work)
     try {
       return work();
     } catch (const c10::OutOfMemoryError&) {
-      const auto smaller = shrink_tiling(options_.tiling, plan_.padded(1), n_rows, n_samples);
+      const auto smaller = shrink_tiling(options_.tiling, n_rows, n_samples);
       if (!smaller) throw;
       options_.tiling = *smaller;
       replays_.clear();
@@ -38,14 +53,14 @@ void Sampler::run_all(int64_t n_jobs, const std::function<void(int64_t)>& job) c
   at::parallel_for(0, n_workers(), 1, work);
 }
 
-Tensors Sampler::share_piece(const Tensors& inputs) const {
-  const int64_t n_rows = inputs[0].size(0);
-  const Tile tile{options_.device, plan_.padded(n_rows)};
-  return take_rows(plan_.shared.run(pad_rows(inputs, tile.n_rows), tile), {0, n_rows});
+Tensors Sampler::share_piece(const Tensors& inputs, int64_t length) const {
+  Tile tile{options_.device, inputs[0].size(0)};
+  tile.length = length;
+  return plan_.shared.run(inputs, tile);
 }
 
 Tensors Sampler::run_shared(const Tensors& inputs) {
-  if (options_.trimming) return inputs;
+  if (trims()) return inputs;
   if (plan_.shared.graph().nodes.empty()) return plan_.shared.run(inputs, {});
   return within_memory(inputs.at(0).size(0), 0, [&] { return share_in_pieces(inputs); });
 }
@@ -54,52 +69,63 @@ Tensors Sampler::share_in_pieces(const Tensors& inputs) const {
   const Range rows{0, inputs[0].size(0)};
   const int64_t n_runs = std::min(
       rows.size(), round_up(ceil_div(rows.size(), options_.tiling.shared_rows), n_workers()));
-  const int64_t length = plan_.padded(ceil_div(rows.size(), n_runs));
+  const int64_t length = ceil_div(rows.size(), n_runs);
   std::vector<Tensors> pieces(ceil_div(rows.size(), length));
   run_all(std::ssize(pieces), [&](int64_t index) {
-    pieces[index] = share_piece(take_rows(inputs, rows.piece(index, length)));
+    pieces[index] = share_piece(take_rows(inputs, rows.piece(index, length)), plan_.full_length());
   });
   return join_rows(pieces);
 }
 
 Tensors Sampler::measure_tile(const SharedRows& rows, const Tile& tile, int64_t n_saved) const {
-  Tensors outputs = plan_.sampled.run(pad_rows(rows.boundary, tile.n_rows), tile);
-  if (options_.trimming) outputs = options_.trimming->restore(std::move(outputs));
-  for (at::Tensor& output : outputs) {
-    output = take_rows(output.unflatten(0, {tile.n_rows, tile.n_samples}), {0, rows.size()});
-  }
+  Tensors outputs = plan_.sampled.run(rows.boundary, tile);
+  if (trims()) outputs = plan_.trimming->restore(std::move(outputs));
+  for (at::Tensor& output : outputs) output = output.unflatten(0, {tile.n_rows, tile.n_samples});
+  Tensors results;
   if (n_saved == 0) {
     const Moments moments = measure_.moments(outputs, rows.labels);
-    return {moments.values, moments.log_sum};
+    results = {moments.values, moments.log_sum, {}};
+  } else {
+    const Features features = measure_.features(outputs, rows.labels);
+    const Moments moments = Moments::of(features.values, features.log_density);
+    results = {moments.values, moments.log_sum,
+               features.saved.defined() ? features.saved : features.values.narrow(2, 0, n_saved)};
   }
-  const Features features = measure_.features(outputs, rows.labels);
-  const Moments moments = Moments::of(features.values, features.log_density);
-  return {moments.values, moments.log_sum,
-          features.saved.defined() ? features.saved : features.values.narrow(2, 0, n_saved)};
+  results.insert(results.end(), outputs.begin(), outputs.end());
+  return results;
 }
 
 Moments Sampler::run_tile(const SharedRows& rows, const Order& order) {
-  const int64_t n_rows = plan_.padded(rows.size());
+  constexpr size_t kFirstOutput = 3;
   const int64_t n_saved = order.kept.defined() ? order.kept.size(2) : 0;
+  const Shape tapped = order.is_plain ? Shape() : find_tapped(rows, order.samples);
   const auto measure = [&](const SharedRows& given, const at::Tensor& counter) {
     return measure_tile(
         given,
-        {options_.device, n_rows, order.samples.size(), order.samples.begin, options_.seed,
-         pad_rows(given.ids, n_rows), order.is_plain, options_.stratum, counter},
+        {options_.device, rows.size(), order.samples.size(), order.samples.begin, options_.seed,
+         given.ids, order.is_plain, options_.stratum, counter, rows.length},
         n_saved);
   };
   Tensors results;
-  if (n_rows * order.samples.size() > options_.tiling.replayed_items) {
+  if (rows.size() * order.samples.size() > options_.tiling.replayed_items) {
     results = measure(rows, {});
   } else {
     Tensors inputs{at::full({1}, order.samples.begin, rows.ids.options()), rows.ids, rows.labels};
     inputs.insert(inputs.end(), rows.boundary.begin(), rows.boundary.end());
-    results = replays_.run(
-        {order.samples.size(), order.is_plain ? 1 : 0, n_saved}, inputs, [&](const Tensors& held) {
-          return measure({{held.begin() + 3, held.end()}, held[1], held[2]}, held[0]);
-        });
+    results =
+        replays_.run({order.samples.size(), order.is_plain ? 1 : 0, n_saved, rows.length}, inputs,
+                     tapped.empty() ? kFirstOutput : SIZE_MAX, [&](const Tensors& held) {
+                       return measure({{held.begin() + 3, held.end()}, held[1], held[2]}, held[0]);
+                     });
   }
   if (n_saved > 0) order.kept.copy_(results[2]);
+  for (const int64_t row : tapped) {
+    Tensors& outputs = rows.tap->outputs[rows.slots[row].item<int64_t>()];
+    outputs.clear();
+    for (size_t i = kFirstOutput; i < results.size(); ++i)
+      outputs.push_back(
+          results[i].narrow(0, row, 1).select(1, rows.tap->sample - order.samples.begin).clone());
+  }
   return {order.samples.size(), results[0], results[1]};
 }
 
@@ -119,11 +145,13 @@ Moments Sampler::run_in_tiles(const SharedRows& rows, const Order& order) {
   run_all(std::ssize(parts), [&](int64_t index) {
     const Range piece = Range{0, rows.size()}.piece(index / n_parts, tile_rows);
     SharedRows piece_rows = rows.take(piece);
-    if (const auto& trimming = options_.trimming) {
-      const auto length = piece_rows.lengths.max().item<int64_t>();
+    piece_rows.length = plan_.full_length();
+    if (trims()) {
       // Fewer distinct lengths mean fewer kernels for the libraries to prepare.
-      piece_rows.boundary = share_piece(trimming->trim(
-          piece_rows.boundary, std::min(round_up(length, 4), trimming->full_length)));
+      piece_rows.length =
+          std::min(round_up(piece_rows.lengths.max().item<int64_t>(), 4), plan_.full_length());
+      piece_rows.boundary = share_piece(
+          plan_.trimming->trim(piece_rows.boundary, piece_rows.length), piece_rows.length);
     }
     const Range mine = tiles.share(index % n_parts, n_parts);
     for (int64_t tile = mine.begin; tile < mine.end; ++tile) {
@@ -146,7 +174,7 @@ Moments Sampler::run_in_tiles(const SharedRows& rows, const Order& order) {
 
 Moments Sampler::run_by_length(const SharedRows& rows, const Order& order) {
   return within_memory(rows.size(), order.samples.size(), [&]() -> Moments {
-    if (!options_.trimming) return run_in_tiles(rows, order);
+    if (!trims()) return run_in_tiles(rows, order);
     // The longest go first, so that threads finish together.
     const at::Tensor positions = rows.lengths.argsort(/*stable=*/true, 0, /*descending=*/true);
     const Moments sorted = run_in_tiles(rows.pick(positions), order);

@@ -6,7 +6,6 @@
 #include "sampler/moments.h"
 #include "sampler/replays.h"
 #include "sampler/tiling.h"
-#include "sampler/trimming.h"
 
 namespace dropcast {
 
@@ -31,23 +30,43 @@ class Measure {
   }
 };
 
+/// Keeps the model's outputs for one sample of a few rows, from the very tiles that compute them.
+struct Tap {
+  int64_t sample = 0;
+  std::vector<Tensors> outputs;  ///< For each of those rows, each output as [1, ...].
+};
+
 /// Rows that have been through the shared part, on the device.
 struct SharedRows {
   Tensors boundary;
   at::Tensor ids;
   at::Tensor labels;
   at::Tensor lengths;  ///< With trimming, and on the host.
+  /// With a tap, and on the host: each row's place in it, or -1.
+  at::Tensor slots;
+  std::shared_ptr<Tap> tap;
+  int64_t length = 0;  ///< With trimming, that of `boundary`.
 
   int64_t size() const { return ids.size(0); }
   SharedRows take(Range rows) const {
-    return {take_rows(boundary, rows), take_rows(ids, rows), take_rows(labels, rows),
-            take_rows(lengths, rows)};
+    return {take_rows(boundary, rows),
+            take_rows(ids, rows),
+            take_rows(labels, rows),
+            take_rows(lengths, rows),
+            take_rows(slots, rows),
+            tap,
+            length};
   }
   /// `positions` are on the host.
   SharedRows pick(const at::Tensor& positions) const {
     const at::Tensor there = upload(positions, ids.device());
-    return {pick_rows(boundary, there), pick_rows(ids, there), pick_rows(labels, there),
-            pick_rows(lengths, positions)};
+    return {pick_rows(boundary, there),
+            pick_rows(ids, there),
+            pick_rows(labels, there),
+            pick_rows(lengths, positions),
+            pick_rows(slots, positions),
+            tap,
+            length};
   }
 };
 
@@ -56,8 +75,6 @@ struct SamplerOptions {
   uint64_t seed = 0;
   uint32_t stratum = 0;  ///< As in `Tile`.
   Tiling tiling;
-  /// With it, each tile runs the shared part too, at the length of its longest row.
-  std::optional<Trimming> trimming;
   /// Called when memory has run out, with the smaller sizes that are tried next.
   std::function<void(const Tiling&)> on_shrinking;
 };
@@ -90,12 +107,14 @@ class Sampler {
   template <typename Work>
   auto within_memory(int64_t n_rows, int64_t n_samples, const Work& work);
   Tensors share_in_pieces(const Tensors& inputs) const;
-  Tensors share_piece(const Tensors& inputs) const;
+  Tensors share_piece(const Tensors& inputs, int64_t length) const;
   Moments run_by_length(const SharedRows& rows, const Order& order);
   Moments run_in_tiles(const SharedRows& rows, const Order& order);
   Moments run_tile(const SharedRows& rows, const Order& order);
-  /// The `values` and the `log_sum` of the moments, then the first `n_saved` of what is saved.
+  /// The `values` and the `log_sum` of the moments, the first `n_saved` of what is saved, then the
+  /// outputs.
   Tensors measure_tile(const SharedRows& rows, const Tile& tile, int64_t n_saved) const;
+  bool trims() const { return options_.tiling.trims; }
   int64_t n_workers() const;
   void run_all(int64_t n_jobs, const std::function<void(int64_t)>& job) const;
 

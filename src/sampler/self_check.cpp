@@ -17,7 +17,7 @@ void expect_same(const at::Tensor& actual, const at::Tensor& expected, std::stri
 
 /// The sizes fill no vector and no block, and a row's id does not fit 31 bits.
 void check_draws(at::Device device, uint32_t stratum) {
-  const Stream stream{3, RowLayout{1, 1}};
+  const Stream stream{3, Layout{1, 1}};
   const at::Tensor x = at::arange(1, 3 * 2 * 37 + 1, at::kFloat).sin().view({3, 2, 37});
   const Tile host{at::kCPU, 2, 21, 5, 11, at::tensor({int64_t{4}, int64_t{3'000'000'000}})};
   Tile there = host;
@@ -69,11 +69,11 @@ void check_kernels(at::Device device) {
 }
 
 bool can_replay(const Plan& plan, const Measure& measure, const Tensors& examples,
-                const at::Tensor& labels) {
+                const at::Tensor& labels, double tolerance) {
   const int64_t n_samples = plan.takes_one_sample ? 1 : 2;
   SamplerOptions options{examples[0].device(), 0, 0, {1, 1, 1, n_samples}};
   Sampler direct(plan, measure, options);
-  options.tiling.replayed_items = plan.padded(1) * n_samples;
+  options.tiling.replayed_items = n_samples;
   Sampler replaying(plan, measure, options);
   const at::Tensor ids = at::arange(examples[0].size(0), examples[0].options().dtype(at::kLong));
   const SharedRows rows = SharedRows{direct.run_shared(examples), ids, labels}.take(
@@ -87,36 +87,7 @@ bool can_replay(const Plan& plan, const Measure& measure, const Tensors& example
   }
   const double error =
       relative_distance(replaying.run_sampled(rows, samples).values, expected.values);
-  return replaying.n_replayed_tiles() > 0 && error < (plan.has_half_precision ? 1e-2 : 1e-4);
-}
-
-void check_plan(const Plan& plan, const Tensors& examples, at::Device device, uint64_t seed) {
-  const int64_t n_plain = plan.plain_batch.value_or(2);
-  const int64_t n_rows = plan.padded(std::max<int64_t>(n_plain, 2));
-  const Tensors rows = take_rows(pad_rows(examples, n_rows), {0, n_rows});
-  const at::Tensor ids = at::arange(n_rows, at::device(device).dtype(at::kLong));
-  const Tile tile{device, n_rows, plan.takes_one_sample ? 1 : 2, 7, seed, ids};
-  const Tensors planned = plan.sampled.run(plan.shared.run(rows, {device, n_rows}), tile);
-
-  const Range checked{n_rows - n_plain, n_rows};
-  const Tile last_sample{
-      device, n_plain, 1, tile.first_sample + tile.n_samples - 1, seed, take_rows(ids, checked)};
-  const Tensors plain = plan.plain.run(clone(take_rows(rows, checked)), last_sample);
-  for (size_t i = 0; i < plain.size(); ++i) {
-    const PlannedOutput& output =
-        i < plan.outputs.size() ? plan.outputs[i] : plan.added_outputs[i - plan.outputs.size()];
-    const at::Tensor actual =
-        take_rows(planned[i].unflatten(0, {n_rows, tile.n_samples}).select(1, -1), checked);
-    const double error = relative_distance(
-        actual, n_plain == 1 ? plain[i] : output.layout.to_rows(plain[i], n_plain));
-    if (error > (plan.has_half_precision ? 0.1 : 2e-3)) {
-      fail(
-          "the planned program differs from the plain model by {:.2g}% in the output {}, so its "
-          "results can't be trusted. Saving the model with dropcast.export may help; please "
-          "report it either way",
-          100 * error, output.name);
-    }
-  }
+  return replaying.n_replayed_tiles() > 0 && error < tolerance;
 }
 
 }  // namespace dropcast

@@ -10,13 +10,9 @@ double relative_distance(const at::Tensor& actual, const at::Tensor& expected);
 /// Throws unless the device's masks are the host's, and its fused kernels agree with plain ATen.
 void check_kernels(at::Device device);
 
-/// Draws a few samples of the first rows with the plan and with the plain graph, on the same
-/// masks, and throws if they differ.
-void check_plan(const Plan& plan, const Tensors& examples, at::Device device, uint64_t seed);
-
 /// Whether tiles can run as CUDA graphs: they never wait for the GPU, and a replay on other rows
 /// and samples gives what launching each kernel gives. No other thread may use the GPU meanwhile.
 bool can_replay(const Plan& plan, const Measure& measure, const Tensors& examples,
-                const at::Tensor& labels);
+                const at::Tensor& labels, double tolerance);
 
 }  // namespace dropcast

@@ -12,8 +12,10 @@ struct StoppingRule {
   int64_t block = 32;               ///< Rows stop at multiples of this.
   std::optional<double> tolerance;  ///< Of the standard error of ...
   int64_t n_judged = 1;             ///< ... this many features, the first.
+  bool are_probabilities = false;   ///< Whether those are.
   /// The samples of a block are not independent, so the means of blocks are tallied too.
   bool tallies_blocks = false;
+  std::vector<double> rates;  ///< Of the dropout that is on.
 };
 
 /// The statistics of one batch on one rank, as its samples are drawn.
@@ -33,6 +35,8 @@ class Tally {
 
  private:
   void draw_block(Range samples, const at::Tensor& kept);
+  /// For the rows that have not stopped.
+  Estimate estimate_open_rows() const;
   void retire_rows();
 
   Sampler& sampler_;
@@ -41,6 +45,9 @@ class Tally {
   at::Tensor positions_;  ///< Theirs in the batch. Undefined until a row has stopped.
   Moments samples_;
   Moments blocks_;
+  /// With a tolerance: the largest and the sum of the whole blocks' sums of squares.
+  at::Tensor largest_squares_;
+  at::Tensor total_squares_;
   Estimate stopped_;  ///< For the whole batch, and right for the rows that have stopped.
 };
 

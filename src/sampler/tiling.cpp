@@ -73,20 +73,19 @@ int64_t launch_bound_items(const Plan& plan, const Workload& work) {
 
 int64_t rows_in_tile(const Tiling& tiling, int64_t n_samples) {
   const int64_t n_rows = tiling.tile_rows * std::max<int64_t>(tiling.tile_samples / n_samples, 1);
-  return tiling.tiles_run_shared_part ? std::min(n_rows, tiling.shared_rows) : n_rows;
+  return tiling.trims ? std::min(n_rows, tiling.shared_rows) : n_rows;
 }
 
-std::optional<Tiling> shrink_tiling(Tiling tiling, int64_t unit, int64_t n_rows,
-                                    int64_t n_samples) {
+std::optional<Tiling> shrink_tiling(Tiling tiling, int64_t n_rows, int64_t n_samples) {
   n_rows = std::min(n_rows, n_samples == 0 ? tiling.shared_rows : rows_in_tile(tiling, n_samples));
   n_samples = std::min(n_samples, tiling.tile_samples);
-  if (n_rows <= unit && n_samples <= 1) return std::nullopt;
-  const int64_t half = whole_units(n_rows / 2, unit);
+  if (n_rows <= 1 && n_samples <= 1) return std::nullopt;
+  const int64_t half = std::max<int64_t>(n_rows / 2, 1);
   if (n_samples == 0) {
     tiling.shared_rows = half;
   } else {
     tiling.tile_rows = half;
-    tiling.tile_samples = n_rows > unit ? n_samples : n_samples / 2;
+    tiling.tile_samples = n_rows > 1 ? n_samples : n_samples / 2;
   }
   tiling.replayed_items = 0;
   return tiling;
@@ -94,24 +93,23 @@ std::optional<Tiling> shrink_tiling(Tiling tiling, int64_t unit, int64_t n_rows,
 
 Tiling choose_tiling(const Plan& plan, const Workload& work) {
   Tiling tiling;
-  const int64_t unit = plan.padded(1);
   const int64_t n_items = items_per_run(plan.sampled_cost, work);
   // One counter serves a block of samples, so a smaller tile wastes draws.
-  const bool fits_block = plan.sampled_cost.peak_bytes * kBlockSamples * unit <= 64 * kMiB;
-  int64_t block = fits_block || n_items / unit >= kBlockSamples ? kBlockSamples : 1;
-  if (plan.shares_work_in_tile && plan.sampled_cost.peak_bytes * unit <= kMiB) block = 64;
-  tiling.tile_samples =
-      plan.takes_one_sample ? 1 : even_piece(work.run_samples, n_items / unit, block);
-  tiling.tile_rows = whole_units(n_items / tiling.tile_samples, unit);
-  tiling.shared_rows = whole_units(items_per_run(plan.shared_cost, work), unit);
+  const bool fits_block = plan.sampled_cost.peak_bytes * kBlockSamples <= 64 * kMiB;
+  int64_t block = fits_block || n_items >= kBlockSamples ? kBlockSamples : 1;
+  if (plan.shares_work_in_tile && plan.sampled_cost.peak_bytes <= kMiB) block = 64;
+  tiling.tile_samples = plan.takes_one_sample ? 1 : even_piece(work.run_samples, n_items, block);
+  tiling.tile_rows = std::max<int64_t>(n_items / tiling.tile_samples, 1);
+  tiling.shared_rows = items_per_run(plan.shared_cost, work);
   tiling.divides_shared = should_divide(plan, work);
-  tiling.tiles_run_shared_part = work.can_trim && !tiling.divides_shared;
-  if (work.gpu_bytes > 0) tiling.replayed_items = launch_bound_items(plan, work);
+  tiling.trims = plan.trimming && !tiling.divides_shared;
+  if (work.gpu_bytes > 0 && plan.rewrites == Rewrites::kAll)
+    tiling.replayed_items = launch_bound_items(plan, work);
   const int n_dividing = tiling.divides_shared ? work.group_size : 1;
-  const int64_t most_rows = rows_per_step(plan, work, n_dividing, tiling.tiles_run_shared_part);
+  const int64_t most_rows = rows_per_step(plan, work, n_dividing, tiling.trims);
   // Each thread and each dividing rank should get as many rows as the others, if memory allows.
-  int64_t step = unit * n_dividing * work.n_threads;
-  if (step > 4 * most_rows) step = unit * std::min<int64_t>(n_dividing, 4 * most_rows);
+  int64_t step = int64_t{n_dividing} * work.n_threads;
+  if (step > 4 * most_rows) step = std::min<int64_t>(n_dividing, 4 * most_rows);
   tiling.batch_rows = work.batch_rows > 0 ? std::min(work.batch_rows, work.n_rows)
                                           : even_piece(work.n_rows, most_rows, step);
   return tiling;

@@ -16,7 +16,8 @@ struct Tiling {
   /// Up to this many rows times samples, launching a tile takes longer than computing it, so it
   /// runs as a CUDA graph.
   int64_t replayed_items = 0;
-  bool tiles_run_shared_part = false;  ///< As with trimming.
+  /// Each tile runs the shared part too, at the length of its longest row.
+  bool trims = false;
 };
 
 struct Workload {
@@ -28,8 +29,7 @@ struct Workload {
   int n_threads = 1;
   int group_size = 1;
   int64_t run_samples = 1;  ///< The most that are drawn before the statistics are looked at.
-  bool can_trim = false;
-  int64_t gpu_bytes = 0;  ///< A rank's share of its card's total memory, or 0 on the CPU.
+  int64_t gpu_bytes = 0;    ///< A rank's share of its card's total memory, or 0 on the CPU.
 };
 
 Tiling choose_tiling(const Plan& plan, const Workload& work);
@@ -37,8 +37,8 @@ Tiling choose_tiling(const Plan& plan, const Workload& work);
 /// The rows of a tile when only `n_samples` are drawn.
 int64_t rows_in_tile(const Tiling& tiling, int64_t n_samples);
 
-/// Halves what ran at once for `n_rows` and `n_samples`, which is 0 for the shared part. Rows stay
-/// multiples of `unit`. Gives nothing if that was one sample of one unit.
-std::optional<Tiling> shrink_tiling(Tiling tiling, int64_t unit, int64_t n_rows, int64_t n_samples);
+/// Halves what ran at once for `n_rows` and `n_samples`, which is 0 for the shared part. Gives
+/// nothing if that was one sample of one row.
+std::optional<Tiling> shrink_tiling(Tiling tiling, int64_t n_rows, int64_t n_samples);
 
 }  // namespace dropcast

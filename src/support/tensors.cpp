@@ -90,6 +90,13 @@ bool is_only_reference(const at::Tensor& tensor) {
          tensor.is_non_overlapping_and_dense();
 }
 
+double typical_size(const at::Tensor& tensor) {
+  const at::Tensor all = tensor.cpu().abs().to(at::kDouble).flatten();
+  const at::Tensor sizes = all.masked_select(all.isfinite() & (all > 0));
+  if (sizes.numel() == 0) return 0;
+  return std::get<0>(sizes.kthvalue(ceil_div(sizes.numel(), 4))).item<double>();
+}
+
 int64_t first_flagged_row(const at::Tensor& flags) {
   if (flags.numel() == 0) return -1;
   const at::Tensor rows = flags.reshape({flags.size(0), -1}).any(1).nonzero();

@@ -51,6 +51,10 @@ at::Tensor upload(const at::Tensor& host, at::Device device);
 /// Whether nothing else can see the tensor's memory, so that an op may write its result there.
 bool is_only_reference(const at::Tensor& tensor);
 
+/// A size that a few huge values can't move: the lower quartile of the magnitudes that are finite
+/// and not 0, or 0 if there are none.
+double typical_size(const at::Tensor& tensor);
+
 /// The first position along axis 0 at which `flags` has a true element, or -1.
 int64_t first_flagged_row(const at::Tensor& flags);
 

@@ -1,7 +1,7 @@
 // A task on augmented inputs: it counts a pixel only in the samples that saw it, and can save the
 // inputs beside the samples.
 
-#include "plan/preprocess.h"
+#include "sites/preprocess.h"
 #include "tasks/kinds.h"
 
 namespace dropcast {
@@ -9,11 +9,11 @@ namespace {
 
 class Augmented final : public Task {
  public:
-  Augmented(std::unique_ptr<Task> inner, const Plan& plan, bool saves_samples)
+  Augmented(std::unique_ptr<Task> inner, const Analysis& model, bool saves_samples)
       : inner_(std::move(inner)),
-        n_outputs_(std::ssize(plan.outputs)),
+        n_outputs_(std::ssize(model.outputs)),
         saves_samples_(saves_samples) {
-    for (const PlannedOutput& output : plan.added_outputs) {
+    for (const ModelOutput& output : model.added_outputs) {
       (output.name == kSeenOutput ? seen_shape_ : input_shape_) = output.row_shape;
     }
   }
@@ -33,6 +33,7 @@ class Augmented final : public Task {
     inner_->conclude(main, summary);
   }
   int64_t n_judged() const override { return inner_->n_judged(); }
+  bool judges_probabilities() const override { return inner_->judges_probabilities(); }
 
   // Each feature of a pixel times whether it was seen, then whether it was.
   Features features(const Tensors& outputs, const at::Tensor& labels) const override {
@@ -73,7 +74,10 @@ class Augmented final : public Task {
     // A pixel that no sample saw has no evidence for any class.
     const at::Tensor mean = at::where(n_seen > 0, sum / n,
                                       by_pixel(inner_->ignorance().unsqueeze(0)).to(sum.options()));
-    const at::Tensor error = (variance / n).sqrt().flatten(1);
+    const at::Tensor error =
+        at::maximum((variance / n).sqrt(),
+                    by_pixel(estimate.error).slice(1, 0, -1) * (n_seen == n_all))
+            .flatten(1);
     Arrays arrays = inner_->finish(
         {mean.flatten(1), variance.flatten(1), error, estimate.n_samples, {}}, batch);
     arrays.push_back({"standard_error", error.narrow(1, 0, n_judged()).amax(1).to(at::kFloat)});
@@ -93,9 +97,9 @@ class Augmented final : public Task {
 
 }  // namespace
 
-std::unique_ptr<Task> make_augmented(std::unique_ptr<Task> inner, const Plan& plan,
+std::unique_ptr<Task> make_augmented(std::unique_ptr<Task> inner, const Analysis& model,
                                      bool saves_samples) {
-  return std::make_unique<Augmented>(std::move(inner), plan, saves_samples);
+  return std::make_unique<Augmented>(std::move(inner), model, saves_samples);
 }
 
 }  // namespace dropcast

@@ -14,9 +14,9 @@ constexpr double kFlipErrors = 1.96;
 
 class Categorical final : public Task {
  public:
-  Categorical(TaskSettings settings, const Plan& plan, bool is_segmentation)
+  Categorical(TaskSettings settings, const Analysis& model, bool is_segmentation)
       : settings_(std::move(settings)),
-        classes_(settings_, plan, is_segmentation),
+        classes_(settings_, model, is_segmentation),
         n_stored_(c10::multiply_integers(classes_.stored_shape())),
         is_segmentation_(is_segmentation) {}
 
@@ -49,6 +49,8 @@ class Categorical final : public Task {
   std::vector<std::pair<std::string, Shape>> samples() const override {
     return {{"samples", classes_.stored_shape()}};
   }
+
+  bool judges_probabilities() const override { return true; }
 
   Arrays finish(const Estimate& estimate, const Batch& batch) const override {
     const int64_t n_rows = batch.row_ids.size(0);
@@ -203,12 +205,12 @@ class Categorical final : public Task {
 
 }  // namespace
 
-std::unique_ptr<Task> make_classification(const TaskSettings& settings, const Plan& plan) {
-  return std::make_unique<Categorical>(settings, plan, false);
+std::unique_ptr<Task> make_classification(const TaskSettings& settings, const Analysis& model) {
+  return std::make_unique<Categorical>(settings, model, false);
 }
 
-std::unique_ptr<Task> make_segmentation(const TaskSettings& settings, const Plan& plan) {
-  return std::make_unique<Categorical>(settings, plan, true);
+std::unique_ptr<Task> make_segmentation(const TaskSettings& settings, const Analysis& model) {
+  return std::make_unique<Categorical>(settings, model, true);
 }
 
 }  // namespace dropcast

@@ -5,12 +5,12 @@
 namespace dropcast {
 namespace {
 
-OutputReading choose_kind(const TaskSettings& settings, const Plan& plan) {
+OutputReading choose_kind(const TaskSettings& settings, const Analysis& model) {
   static const std::map<std::string, OutputKind> kinds = {
       {"logits", OutputKind::kLogits},
       {"probabilities", OutputKind::kProbabilities},
       {"log-probabilities", OutputKind::kLogProbabilities}};
-  OutputReading reading = read_output_kind(plan.pure);
+  OutputReading reading = read_output_kind(model.graph);
   if (kinds.contains(settings.output_kind)) {
     reading.kind = kinds.at(settings.output_kind);
   } else if (settings.output_kind != "auto") {
@@ -26,12 +26,12 @@ OutputReading choose_kind(const TaskSettings& settings, const Plan& plan) {
 
 }  // namespace
 
-Classes::Classes(const TaskSettings& settings, const Plan& plan, bool has_classes_first)
-    : output_shape(only_output(plan, settings.name).row_shape),
+Classes::Classes(const TaskSettings& settings, const Analysis& model, bool has_classes_first)
+    : output_shape(only_output(model, settings.name).row_shape),
       unit_shape(output_shape),
       is_classes_first(has_classes_first),
       ignore_index(settings.ignore_index) {
-  const OutputReading reading = choose_kind(settings, plan);
+  const OutputReading reading = choose_kind(settings, model);
   kind = reading.kind;
   if (has_classes_first && output_shape.size() < 2) {
     refuse(

@@ -11,7 +11,7 @@ namespace dropcast {
 /// distribution over the classes. Tensors here are [..., units..., classes].
 struct Classes {
   /// `has_classes_first`: the model's class axis follows the rows, as in segmentation.
-  Classes(const TaskSettings& settings, const Plan& plan, bool has_classes_first);
+  Classes(const TaskSettings& settings, const Analysis& model, bool has_classes_first);
 
   OutputKind kind = OutputKind::kLogits;
   Shape output_shape;

@@ -4,7 +4,7 @@
 
 namespace dropcast {
 
-using MakeTask = std::unique_ptr<Task>(const TaskSettings&, const Plan&);
+using MakeTask = std::unique_ptr<Task>(const TaskSettings&, const Analysis&);
 
 /// For `--task NAME`, a file defines `make_NAME`.
 #define DROPCAST_TASKS(X) X(raw) X(classification) X(regression) X(segmentation) X(qa)
@@ -12,8 +12,8 @@ using MakeTask = std::unique_ptr<Task>(const TaskSettings&, const Plan&);
 #define DROPCAST_DECLARE_TASK(name) MakeTask make_##name;
 DROPCAST_TASKS(DROPCAST_DECLARE_TASK)
 
-/// For a plan with `added_outputs`.
-std::unique_ptr<Task> make_augmented(std::unique_ptr<Task> inner, const Plan& plan,
+/// For a model with `added_outputs`.
+std::unique_ptr<Task> make_augmented(std::unique_ptr<Task> inner, const Analysis& model,
                                      bool saves_samples);
 
 /// [rows, ...] as float64 [rows], by the mean over each row.

@@ -22,9 +22,9 @@ at::Tensor span_logs(const at::Tensor& logs) {
 
 class QuestionAnswering final : public Task {
  public:
-  QuestionAnswering(const TaskSettings& settings, const Plan& plan)
+  QuestionAnswering(const TaskSettings& settings, const Analysis& model)
       : questions_(settings.questions) {
-    const auto& outputs = plan.outputs;
+    const auto& outputs = model.outputs;
     if (outputs.size() < 2 || outputs[0].row_shape.size() != 1 ||
         outputs[0].row_shape != outputs[1].row_shape) {
       refuse(
@@ -64,6 +64,7 @@ class QuestionAnswering final : public Task {
   std::vector<std::pair<std::string, Shape>> samples() const override {
     return {{"samples", {2, n_tokens_}}};
   }
+  bool judges_probabilities() const override { return true; }
   bool ignores_padding() const override { return true; }
 
   Arrays finish(const Estimate& estimate, const Batch& batch) const override {
@@ -106,8 +107,8 @@ class QuestionAnswering final : public Task {
 
 }  // namespace
 
-std::unique_ptr<Task> make_qa(const TaskSettings& settings, const Plan& plan) {
-  return std::make_unique<QuestionAnswering>(settings, plan);
+std::unique_ptr<Task> make_qa(const TaskSettings& settings, const Analysis& model) {
+  return std::make_unique<QuestionAnswering>(settings, model);
 }
 
 }  // namespace dropcast

@@ -10,7 +10,7 @@ namespace {
 
 class Raw final : public Task {
  public:
-  explicit Raw(std::vector<PlannedOutput> outputs) : outputs_(std::move(outputs)) {
+  explicit Raw(std::vector<ModelOutput> outputs) : outputs_(std::move(outputs)) {
     std::set<std::string> taken;
     for (size_t i = 0; i < outputs_.size(); ++i) {
       dtype_ = at::promote_types(dtype_, result_dtype(outputs_[i].dtype));
@@ -79,15 +79,15 @@ class Raw final : public Task {
   }
 
  private:
-  std::vector<PlannedOutput> outputs_;
+  std::vector<ModelOutput> outputs_;
   std::vector<std::string> suffixes_;
   at::ScalarType dtype_ = at::kFloat;
 };
 
 }  // namespace
 
-std::unique_ptr<Task> make_raw(const TaskSettings& /*settings*/, const Plan& plan) {
-  return std::make_unique<Raw>(plan.outputs);
+std::unique_ptr<Task> make_raw(const TaskSettings& /*settings*/, const Analysis& model) {
+  return std::make_unique<Raw>(model.outputs);
 }
 
 }  // namespace dropcast

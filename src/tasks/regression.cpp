@@ -14,19 +14,20 @@ constexpr int kLevels = 15;
 
 class Regression final : public Task {
  public:
-  Regression(TaskSettings settings, const Plan& plan)
+  Regression(TaskSettings settings, const Analysis& model)
       : settings_(std::move(settings)),
         predicts_noise_(settings_.output_kind.starts_with("mean-")),
-        shape_(plan.outputs[0].row_shape),
-        dtype_(result_dtype(plan.outputs[0].dtype)) {
+        shape_(model.outputs[0].row_shape),
+        dtype_(result_dtype(model.outputs[0].dtype)) {
     if (!predicts_noise_ && settings_.output_kind != "auto") {
       refuse("--output-kind {} is not for --task regression", settings_.output_kind);
     }
     if (predicts_noise_ && settings_.noise_precision) {
       refuse("give either --noise-precision or an --output-kind with a variance, not both");
     }
-    if (predicts_noise_ && plan.outputs.size() == 2 && plan.outputs[1].row_shape == shape_) return;
-    only_output(plan, "regression");
+    if (predicts_noise_ && model.outputs.size() == 2 && model.outputs[1].row_shape == shape_)
+      return;
+    only_output(model, "regression");
     if (!predicts_noise_) return;
     if (shape_.empty() || shape_[0] % 2 != 0) {
       refuse(
@@ -206,8 +207,8 @@ class Regression final : public Task {
 
 }  // namespace
 
-std::unique_ptr<Task> make_regression(const TaskSettings& settings, const Plan& plan) {
-  return std::make_unique<Regression>(settings, plan);
+std::unique_ptr<Task> make_regression(const TaskSettings& settings, const Analysis& model) {
+  return std::make_unique<Regression>(settings, model);
 }
 
 }  // namespace dropcast

@@ -19,16 +19,17 @@ Shape without_ones(at::IntArrayRef shape) {
 
 }  // namespace
 
-std::unique_ptr<Task> make_task(const Settings& settings, const Plan& plan) {
-  for (const PlannedOutput& output : plan.outputs) {
+std::unique_ptr<Task> make_task(const Settings& settings, const Analysis& model) {
+  for (const ModelOutput& output : model.outputs) {
     if (at::isComplexType(output.dtype) || c10::multiply_integers(output.row_shape) == 0) {
       refuse("the model's output {} is complex or empty. Choose another with --output",
              output.name);
     }
   }
-  std::unique_ptr<Task> task = kTasks.at(settings.task.name)(settings.task, plan);
-  return plan.added_outputs.empty() ? std::move(task)
-                                    : make_augmented(std::move(task), plan, settings.save_samples);
+  std::unique_ptr<Task> task = kTasks.at(settings.task.name)(settings.task, model);
+  return model.added_outputs.empty()
+             ? std::move(task)
+             : make_augmented(std::move(task), model, settings.save_samples);
 }
 
 int64_t count_saved(const Task& task) {
@@ -41,17 +42,17 @@ std::vector<std::string> task_names() {
   return collect(kTasks, [](const auto& entry) { return entry.first; });
 }
 
-const PlannedOutput& only_output(const Plan& plan, const std::string& task) {
-  if (plan.outputs.size() > 1) {
+const ModelOutput& only_output(const Analysis& model, const std::string& task) {
+  if (model.outputs.size() > 1) {
     refuse("--task {} takes one output, and the model has several: {}. Choose with --output", task,
-           fmt::join(collect(plan.outputs, &PlannedOutput::name), ", "));
+           fmt::join(collect(model.outputs, &ModelOutput::name), ", "));
   }
-  if (!at::isFloatingType(plan.outputs[0].dtype)) {
+  if (!at::isFloatingType(model.outputs[0].dtype)) {
     refuse(
         "--task {} needs floats, and the model's output is {}. Return the scores, not the argmax",
-        task, dtype_text(plan.outputs[0].dtype));
+        task, dtype_text(model.outputs[0].dtype));
   }
-  return plan.outputs[0];
+  return model.outputs[0];
 }
 
 at::Tensor reshape_labels(const at::Tensor& labels, const Shape& shape) {

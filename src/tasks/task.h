@@ -8,7 +8,7 @@
 #include "data/array_store.h"
 #include "data/inputs.h"
 #include "dropcast/settings.h"
-#include "plan/plan.h"
+#include "plan/analysis.h"
 #include "sampler/estimate.h"
 #include "sampler/sampler.h"
 
@@ -67,6 +67,8 @@ class Task : public Measure {
   virtual std::vector<std::pair<std::string, Shape>> samples() const = 0;
   /// How many of the features, the first, a row's standard error is taken over.
   virtual int64_t n_judged() const { return c10::multiply_integers(samples()[0].second); }
+  /// Whether those are probabilities, so that a sample can't be further than 1 from their mean.
+  virtual bool judges_probabilities() const { return false; }
   /// Whether it makes no use of the outputs at padded positions.
   virtual bool ignores_padding() const { return false; }
   /// [features]: their mean where there is no evidence at all. For tasks on pixels.
@@ -88,14 +90,14 @@ class Task : public Measure {
 };
 
 /// Refuses a model whose outputs don't suit the task.
-std::unique_ptr<Task> make_task(const Settings& settings, const Plan& plan);
+std::unique_ptr<Task> make_task(const Settings& settings, const Analysis& model);
 std::vector<std::string> task_names();
 
 /// The values in all of `Task::samples`, for one sample of one row.
 int64_t count_saved(const Task& task);
 
-/// The one output of the plan, as floats.
-const PlannedOutput& only_output(const Plan& plan, const std::string& task);
+/// The one output of the model, as floats.
+const ModelOutput& only_output(const Analysis& model, const std::string& task);
 
 /// `labels` as [rows, *shape], which they may differ from by axes of size 1 alone.
 at::Tensor reshape_labels(const at::Tensor& labels, const Shape& shape);

@@ -1,10 +1,12 @@
 // A GPU for machines without one, as a LibTorch device whose memory and arithmetic are the host's.
 // Like a real one, it refuses CPU tensors among its own, runs out of memory, replays recorded work
-// on fixed addresses, and can't be waited for while it records. It does its work at once, so it
-// shows nothing about streams.
+// on fixed addresses, and can't be waited for while it records. It has cuDNN's need for a
+// contiguous recurrent state, and its TF32. It does its work at once, so it shows nothing about
+// streams.
 //
 // MOCK_GPU_FREE_BYTES limits its memory. MOCK_GPU_FAULT may be "kernel", "capture", "nccl" or
-// "mig", or "waits", which makes it an error to wait for it while computing.
+// "mig"; "waits", which makes it an error to wait for it while computing; or "drift", with which no
+// two calls of tanh agree.
 
 #pragma once
 

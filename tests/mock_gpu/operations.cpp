@@ -5,6 +5,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <cstring>
 
 #include "mock.h"
@@ -129,7 +130,37 @@ class Call {
   std::vector<at::Tensor> targets_;  ///< For each result, its memory, unless that is an argument's.
 };
 
-void run_on_host(const c10::OperatorHandle& op, Stack* stack) { const Call call(op, *stack); }
+/// What cuDNN does otherwise than the CPU: it takes only a contiguous state, and rounds to TF32
+/// wherever that is allowed.
+void act_like_cudnn(const c10::FunctionSchema& schema, Stack& stack) {
+  const auto argument = [&](int position) -> c10::IValue& {
+    return stack.end()[position - std::ssize(schema.arguments())];
+  };
+  if (const auto state = schema.argumentIndexWithName("hx")) {
+    map_tensors(argument(*state), [](const at::Tensor& tensor) {
+      TORCH_CHECK(tensor.is_contiguous(), "hx is not contiguous");
+      return tensor;
+    });
+  }
+  const auto flag = schema.argumentIndexWithName("allow_tf32");
+  const bool rounds =
+      flag ? argument(*flag).toBool()
+           : schema.name() == "aten::convolution" && at::globalContext().allowTF32CuDNN();
+  for (int operand = 0; rounds && operand < 2; ++operand) {
+    const at::Tensor& given = argument(operand).toTensor();
+    if (given.scalar_type() == at::kFloat)
+      argument(operand) = given.view(at::kInt).bitwise_and(~0x1FFF).view(at::kFloat);
+  }
+}
+
+void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
+  act_like_cudnn(op.schema(), *stack);
+  const Call call(op, *stack);
+  if (op.schema().name() == "aten::tanh" && has_fault("drift")) {
+    static std::atomic<int> n_calls = 0;
+    host_view(stack->back().toTensor()).add_(++n_calls);
+  }
+}
 
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   if (to.is_cpu() || (from.is_cpu() && !(non_blocking && from.is_pinned()))) wait_for_gpu("a copy");
@@ -144,8 +175,8 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("copy_", copy);
   // LibTorch would otherwise look for the device's own kernels for these.
-  for (const char* name :
-       {"convolution", "_convolution", "lstm.input", "gru.input", "lstm_cell", "gru_cell"}) {
+  for (const char* name : {"convolution", "_convolution", "lstm.input", "gru.input",
+                           "rnn_tanh.input", "rnn_relu.input", "lstm_cell", "gru_cell"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
 }

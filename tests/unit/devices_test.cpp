@@ -71,12 +71,12 @@ TEST(Devices, APlannedGraphLeavesNoTensorOnTheCpu) {
       .flatten()
       .drop()
       .linear(144, 5);
-  PlanRequest request;
+  ModelRequest request;
   request.augment = {
       {"hflip", "rotate:9", "crop:1", "cutout:1,2", "noise", "color-jitter:0.1,0.1,0.1,0.1"},
       {0.5},
       {2}};
-  const Program program(make_plan(net.model(), {rows}, request).pure);
+  const Program program(analyse(net, {rows}, request).graph);
   const Tensors outputs = run_on_meta(program, {rows.to(at::kMeta)}, {at::kMeta, 2});
   EXPECT_TRUE(outputs.at(0).is_meta());
   EXPECT_EQ(outputs[0].sizes(), (Shape{2, 5}));
@@ -101,7 +101,7 @@ TEST(Devices, FusedKernelsAreRightAtAwkwardSizes) {
       const Tile tile{gpu,   3, n_samples,
                       0,     1, host.row_ids.to(gpu),
                       false, 0, at::full({1}, length, at::kLong).to(gpu)};
-      const Stream stream{2, RowLayout{}};
+      const Stream stream{2, Layout{}};
       const Drop drop = plain_drop(0.3);
       const at::Tensor x = at::randn({host.batch_size(), 5, length});
       EXPECT_LT(relative_distance(apply_softmax_dropout(x.to(gpu), true, stream, drop, tile).cpu(),
@@ -123,20 +123,19 @@ TEST(Devices, FusedKernelsAreRightAtAwkwardSizes) {
   }
 }
 
-TEST(Devices, TilesShrinkToOneSampleOfOneUnit) {
+TEST(Devices, TilesShrinkToOneSampleOfOneRow) {
   for (const int64_t n_samples : {0, 1, 5, 64, 1000}) {
     std::optional<Tiling> tiling = Tiling{100, 96, 30, 64};
     int64_t before = INT64_MAX;
-    for (; tiling; tiling = shrink_tiling(*tiling, 3, 50, n_samples)) {
+    for (; tiling; tiling = shrink_tiling(*tiling, 50, n_samples)) {
       const int64_t n_rows =
           n_samples == 0 ? tiling->shared_rows : rows_in_tile(*tiling, n_samples);
       const int64_t n_items =
           std::min<int64_t>(n_rows, 50) * std::clamp<int64_t>(n_samples, 1, tiling->tile_samples);
-      EXPECT_EQ(n_rows % 3, 0);
       ASSERT_LT(n_items, before);
       before = n_items;
     }
-    EXPECT_EQ(before, 3);
+    EXPECT_EQ(before, 1);
   }
 }
 

@@ -46,7 +46,7 @@ TEST(Kernels, SoftmaxWithDropoutIsATensAtAwkwardSizes) {
   const auto size = [&](int64_t most) { return 1 + static_cast<int64_t>(chance() % most); };
   for (int trial = 0; trial < 20; ++trial) {
     const Tile tile{at::kCPU, 2, size(11), size(40), chance(), at::arange(2) * 1'000'000'007};
-    const Stream stream{1, RowLayout{trial % 2, size(2)}, false, axis_step(1) * size(99)};
+    const Stream stream{1, Layout{trial % 2, size(2)}, false, axis_step(1) * size(99)};
     Shape shape{size(2), size(2), size(21)};
     shape[stream.layout->axis] = stream.layout->before * tile.batch_size();
     at::Tensor x = at::randn(shape) * 30;

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "plan/edit.h"
+#include "model/edit.h"
 #include "plan/plan.h"
 
 namespace dropcast {
 
 /// A chain of layers with random weights.
-class Net {
+class Net final : public ModelFile {
  public:
   Net() : value_(Operand::of(graph_.new_value())) { graph_.inputs = {value_.value}; }
 
@@ -45,19 +45,26 @@ class Net {
     return *this;
   }
 
-  Model model() const {
+  std::string format() const override { return "test"; }
+  const std::vector<InputSpec>& inputs() const override { return inputs_; }
+  at::ScalarType float_type() const override { return at::kFloat; }
+  Batches batches() const override { return {}; }
+  Model model(const Tensors& /*examples*/) const override {
     Model model{graph_, {"output"}};
     model.graph.outputs = {value_.value};
     return model;
   }
+
+  Analysis analysis(const at::Tensor& rows) const { return analyse(*this, {rows}, {}); }
   Plan plan(const at::Tensor& rows) const {
-    return make_plan(model(), {rows}, {{}, "", at::kCPU, 64});
+    return make_plan(analysis(rows), {Rewrites::kAll, at::kCPU, 64});
   }
 
  private:
   Operand weight(const Shape& shape) { return add_weight(graph_, "w", at::randn(shape) / 3); }
   static Operand pair(int64_t size) { return to_operand(Shape{size, size}); }
 
+  std::vector<InputSpec> inputs_{{"x"}};
   Graph graph_;
   Operand value_;
 };

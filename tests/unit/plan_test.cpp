@@ -7,6 +7,7 @@
 #include <random>
 
 #include "kernels/attention.h"
+#include "model/graph_text.h"
 #include "net.h"
 #include "sampler/self_check.h"
 
@@ -17,15 +18,16 @@ namespace {
 void expect_rewrite(const Net& net, const at::Tensor& rows, const std::string& op,
                     int64_t n_samples) {
   const Plan plan = net.plan(rows);
+  const Program reference = net.analysis(rows).reference;
   EXPECT_THAT(to_text(plan.shared.graph()) + to_text(plan.sampled.graph()), testing::HasSubstr(op));
   const int64_t n_rows = rows.size(0);
   Tile tile{
       at::kCPU, n_rows, n_samples, 5, 9, at::arange(n_rows), false, n_samples % 2 == 0 ? 32U : 0U};
-  const at::Tensor planned = plan.sampled.run(plan.shared.run({rows}, {at::kCPU, n_rows}), tile)[0];
+  const at::Tensor planned = plan.run({rows}, tile)[0];
   tile.n_samples = 1;
   for (int64_t i = 0; i < n_samples; ++i, ++tile.first_sample) {
     ASSERT_LT(relative_distance(planned.unflatten(0, {n_rows, -1}).select(1, i),
-                                plan.plain.run({rows}, tile)[0]),
+                                reference.run({rows}, tile)[0]),
               2e-5)
         << op << ", sample " << i;
   }
@@ -62,12 +64,14 @@ TEST(Rewrites, KeepTheSamplesOnEveryInstructionSet) {
                          .flatten()
                          .drop()
                          .then("tanh"),
-                     at::randn({2, 1, 9, 12}), "cpu_max_pool2d_relu", size(9));
+                     at::randn({2, 1, 9, 12}), "cpu_max_pool", size(9));
       expect_rewrite(Net().conv(1, c, 1).skip_dropout().conv(2 * c, d, 3).norm(d),
-                     at::randn({2, 1, 6, 5}), "reusing_add", size(9));
+                     at::randn({2, 1, 6, 5}), "reusing add", size(9));
+      expect_rewrite(Net().drop().conv(d, c, 3, 2).then("relu"),
+                     at::randn({2, d, 7 + size(9), 7 + size(9)}), "cpu_convolution", size(9));
       expect_rewrite(
           Net().drop().conv(d, c + 16, trial % 2 == 0 ? 3 : 5, 1, size(3) - 1).then("relu"),
-          at::randn({2, d, 7 + size(9), 7 + size(9)}), "cpu_conv2d_relu", size(9));
+          at::randn({2, d, 11 + size(9), 11 + size(9)}), "winograd", size(9));
     }
   }
   hwy::SetSupportedTargetsForTest(0);
@@ -82,7 +86,7 @@ TEST(Rewrites, AttentionIsTheSameOnEveryInstructionSet) {
     hwy::SetSupportedTargetsForTest(target);
     for (int trial = 0; trial < 40; ++trial) {
       const Tile tile{at::kCPU, 2, size(40), size(40), chance(), at::arange(2) * 7};
-      const Stream stream{4, RowLayout{size(2) - 1, size(2)}};
+      const Stream stream{4, Layout{size(2) - 1, size(2)}};
       const auto matrices = [&, other = size(2), inner = size(2)](int64_t height, int64_t width) {
         Shape shape{other, other, height, width};
         shape[stream.layout->axis] = stream.layout->before * tile.batch_size() * inner;

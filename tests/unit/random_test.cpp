@@ -32,7 +32,7 @@ TEST(Masks, AreTheSameOnEveryInstructionSetAtAwkwardSizes) {
       Drop drop = trial % 5 == 0 ? alpha_drop(0.2) : plain_drop(static_cast<double>(pick(11)) / 10);
       drop.input_is_shared = pick(2) == 0;
       drop.stratum = static_cast<uint32_t>(8 * pick(6));
-      const RowLayout layout{pick(3), 1 + pick(2)};
+      const Layout layout{pick(3), 1 + pick(2)};
       Shape shape{1 + pick(3), 1 + pick(4), 1 + pick(300)};
       shape[layout.axis] =
           (1 + pick(2)) * layout.before * (drop.input_is_shared ? n_rows : tile.batch_size());
@@ -49,7 +49,7 @@ TEST(Masks, AreTheSameOnEveryInstructionSetAtAwkwardSizes) {
 TEST(Masks, DoNotDependOnMemoryFormatOrPadding) {
   const Tile tile{at::kCPU, 2, 3, 6, 0, at::arange(2)};
   const auto masks = [&](const at::Tensor& x) {
-    return apply_dropout(x, {0, RowLayout{}}, plain_drop(0.5), tile);
+    return apply_dropout(x, {0, Layout{}}, plain_drop(0.5), tile);
   };
   const at::Tensor x = at::ones({6, 5, 7, 9});
   EXPECT_TRUE(masks(x.contiguous(at::MemoryFormat::ChannelsLast)).equal(masks(x)));

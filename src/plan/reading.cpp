@@ -1,0 +1,81 @@
+#include "plan/reading.h"
+
+#include <algorithm>
+
+#include "axes/probe.h"
+#include "canonical/canonical.h"
+#include "canonical/mutation.h"
+#include "model/edit.h"
+#include "model/frame.h"
+#include "plan/observer.h"
+#include "sites/norms.h"
+#include "sites/preprocess.h"
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+Model keep_output(Model model, const std::string& name) {
+  if (name.empty()) return model;
+  auto position = std::ranges::find(model.output_names, name) - model.output_names.begin();
+  if (name.size() == 1 && position == std::ssize(model.output_names)) position = name[0] - '0';
+  if (position < 0 || position >= std::ssize(model.output_names)) {
+    refuse("the model has no output {}. It has: {}", name, fmt::join(model.output_names, ", "));
+  }
+  model.unwanted_outputs = std::exchange(model.graph.outputs, {model.graph.outputs[position]});
+  model.unwanted_outputs.erase(model.unwanted_outputs.begin() + position);
+  model.output_names = {model.output_names[position]};
+  return model;
+}
+
+Tensors batch_of(const Tensors& examples, int64_t n_rows) {
+  return take_rows(pad_rows(examples, n_rows), {0, n_rows});
+}
+
+Tensors without_absent(Tensors rows) {
+  std::erase_if(rows, [](const at::Tensor& tensor) { return !tensor.defined(); });
+  return rows;
+}
+
+}  // namespace
+
+Reading read_model(const ModelFile& file, const Tensors& examples, int64_t n_rows,
+                   const ModelRequest& request) {
+  const Tensors rows = without_absent(batch_of(examples, n_rows));
+  Model model = preprocess(keep_output(file.model(batch_of(examples, n_rows)), request.output),
+                           rows[0], request.augment, request.undoes_geometry);
+  model.graph = normalise(model.graph);
+  const SitedGraph sited = choose_sites(model, request.sites);
+  const Graph plain = prune(freeze_norms(sited.graph));
+  const SpecialGraph special = specialise(plain, rows);
+  Graph canonical = canonicalise(remove_mutation(special), rows[0].device());
+  if (special.reads_data.empty()) canonical = observed("canonicalise", std::move(canonical));
+  return {rows,  model.output_names,   find_saved_mode(model), sited.sites,
+          plain, std::move(canonical), special.reads_data};
+}
+
+void check_against_evaluation(const ModelFile& file, const Tensors& examples, int64_t n_rows) {
+  const Tensors rows = without_absent(batch_of(examples, n_rows));
+  const Model model = file.model(batch_of(examples, n_rows));
+  if (!model.record_evaluation) return;
+  SiteSettings all_off;
+  all_off.no_dropout = true;
+  Graph graph;
+  try {
+    graph = freeze_norms(choose_sites(model, all_off).graph);
+  } catch (const InputError&) {
+    return;  // A draw without an evaluation behaviour.
+  }
+  const Tile tile{rows[0].device(), n_rows};
+  const auto is_close = [](const at::Tensor& a, const at::Tensor& b) {
+    return agree(a, b, kWholeModel);
+  };
+  if (!std::ranges::equal(Program(graph).run(clone(rows), tile),
+                          Program(model.record_evaluation()).run(clone(rows), tile), is_close)) {
+    refuse(
+        "a module with dropout also changes something else in training mode. Save the model "
+        "with dropcast.export, from a version whose training flag controls dropout alone");
+  }
+}
+
+}  // namespace dropcast

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "axes/lift.h"
+#include "canonical/specialise.h"
+#include "dropcast/settings.h"
+#include "model/model.h"
+#include "sites/choose_sites.h"
+
+namespace dropcast {
+
+/// Which model to make of a file.
+struct ModelRequest {
+  SiteSettings sites;
+  std::string output;  ///< The one to keep. Empty for all.
+  AugmentSettings augment;
+  bool undoes_geometry = false;
+};
+
+/// A file's model for one batch size.
+struct Reading {
+  Tensors rows;
+  std::vector<std::string> output_names;
+  SavedMode mode = SavedMode::kTraining;
+  std::vector<Site> sites;  ///< Those that are off included.
+  /// The file's graph with its sites placed and its norms frozen.
+  Graph plain;
+  Graph canonical;
+  std::string reads_data;  ///< As in `SpecialGraph`.
+
+  int64_t n_rows() const { return rows[0].size(0); }
+};
+
+/// `examples` are as for `ModelFile::model`, and are repeated or cut to `n_rows`.
+Reading read_model(const ModelFile& file, const Tensors& examples, int64_t n_rows,
+                   const ModelRequest& request);
+
+/// A graph recorded with some modules in training mode must differ from `eval()` in dropout alone.
+void check_against_evaluation(const ModelFile& file, const Tensors& examples, int64_t n_rows);
+
+}  // namespace dropcast
