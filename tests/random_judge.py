@@ -1,7 +1,8 @@
 """Holds one saved random model against PyTorch."""
 
+import copy
+
 import numpy as np
-import torch
 
 from random_models import sample_in_pytorch
 
@@ -18,14 +19,14 @@ class Truth:
     """What PyTorch gives for a model and its rows."""
 
     def __init__(self, model, rows):
-        self.model, self.rows = model, rows
         self.samples = sample_in_pytorch(model, rows, N_SAMPLES).double().numpy()
-        modes = [(module, module.training) for module in model.modules()]
-        with torch.enable_grad():  # This keeps attention off its fused path.
-            passes = [model.eval()(**rows).detach().numpy() for _ in range(2)]
-        for module, mode in modes:
-            module.training = mode
+        # With gradients on, attention stays off its fused path.
+        plain = copy.deepcopy(model).eval()
+        passes = [plain(**rows).detach().numpy() for _ in range(2)]
         self.plain = passes[0] if np.array_equal(*passes) else None
+        # A few models amplify their own rounding, as a norm of what is 0 does.
+        doubles = {name: x.double() if x.is_floating_point() else x for name, x in rows.items()}
+        self.rounding = np.abs(plain.double()(**doubles).detach().numpy() - passes[0]).max()
 
 
 def same_distribution(ours, theirs):
@@ -35,20 +36,21 @@ def same_distribution(ours, theirs):
         error = np.sqrt(a.var(0) / len(a) + b.var(0) / len(b))
         return np.abs(a.mean(0) - b.mean(0)) / (error + 1e-4 * np.abs(b).mean() + 1e-12)
 
-    centre = theirs.mean(0)
+    centre = (ours.mean(0) + theirs.mean(0)) / 2
     spreads = [np.abs(x - centre).reshape(*x.shape[:2], -1).mean(2) for x in (ours, theirs)]
     totals = [(spread / (spreads[1].mean(0) + 1e-3)).mean(1) for spread in spreads]
     return max(z_scores(*pair).max() for pair in ((ours, theirs), spreads, totals)) < 6
 
 
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, 1e-3, 1e-3 * np.abs(expected).mean() + 1e-6)
+def assert_close(actual, expected, slack=0):
+    atol = 1e-3 * np.abs(expected).mean() + 1e-6 + slack
+    np.testing.assert_allclose(actual, expected, 1e-3, atol)
 
 
 def judge(run, truth, way, holds_all_draws):
     """`run(*options, ranks=1)` gives results or raises RefusedError. Returns what became of the file."""
     if truth.plain is not None:
-        assert_close(run("--no-dropout", "--no-audit").mean, truth.plain)
+        assert_close(run("--no-dropout", "--no-audit").mean, truth.plain, 10 * truth.rounding)
     options = ["--save-samples"]
     if way == "eval":
         try:

@@ -81,7 +81,8 @@ SEQUENCE = [
     "h = <WrittenOut(D, H, P, -1e4)>(h, pad)",
     "h = <HeadsFirst(D, H, P)>(h, pad)",
     "h = <nn.LSTM(D, D, 2, dropout=P, batch_first=True)>(h)[0] * 3",
-    "h = <nn.GRU(D, D // 2, 2, dropout=P, bidirectional=True)>(h.transpose(0, 1))[0].transpose(0, 1)",
+    "h = <nn.GRU(D, D // 2, 2, dropout=P, bidirectional=True)>"
+    "(h.transpose(0, 1))[0].transpose(0, 1)",
     "h = <nn.RNN(D, D, batch_first=True)>(h)[0]",
     "h = <nn.Conv1d(D, D, 3, padding=1)>(h.mT).mT",
     "h = <nn.Dropout1d(P)>(<nn.BatchNorm1d(D)>(h.transpose(1, 2))).transpose(1, 2)",
@@ -124,7 +125,7 @@ SEQUENCE_ENDS = [
 ]
 IMAGE_ENDS = [
     "h = F.adaptive_avg_pool2d(h, 1).flatten(1)",
-    "h = <nn.Linear(16 * D, D)>(<nn.Dropout(P)>(F.max_pool2d(h, 2)).view(h.size(0), -1))",
+    "h = <nn.Linear(16 * D, D)>(<nn.Dropout(P)>(F.max_pool2d(h, 2)).flatten(1))",
     "h = h.amax([2, 3])",
 ]
 # The arguments, the first step, the steps to choose from, and those that make a vector.
@@ -308,7 +309,10 @@ def save_in_eval_mode(model, example, path, seed):
 
 WAYS = {
     "ours": lambda model, example, path, seed: dropcast.export(
-        model, example, path, dynamic_axes=[1] if seed % 2 and example[0].dtype == torch.long else []
+        model,
+        example,
+        path,
+        dynamic_axes=[1] if seed % 2 and example[0].dtype == torch.long else [],
     ),
     "dynamic": lambda model, example, path, _: save_export(
         model, tuple(torch.cat([x, x]) for x in example), path, dynamic=True

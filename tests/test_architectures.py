@@ -57,7 +57,9 @@ def test_scripted(lab, name, is_training):
 def test_traced(lab, name, is_training):
     model, inputs = zoo.MODELS[name]()
     traced = torch.jit.trace(model.train(is_training), inputs["x"], check_trace=False)
-    check_against_pytorch(lab, lab.save(traced), model, inputs)
+    check_against_pytorch(
+        lab, lab.save(traced), model, inputs, *([] if is_training else ["--sites=*"])
+    )
 
 
 @pytest.mark.parametrize("name", ["unet", "encoder"])
@@ -75,7 +77,8 @@ def test_eval_mode_attention_needs_its_rate(lab, name):
     path = lab.save(torch.export.export(model.eval(), (), inputs))
     assert "--attention-dropout" in lab.refusal(path, inputs)
     rate = {"encoder": 0.2, "multihead attention alone": 0.4}.get(name, 0.3)
-    given = lab.samples(path, inputs, 8, "--attention-dropout", rate)
+    assert "no dropout rate" in lab.refusal(path, inputs, "--sites=*")
+    given = lab.samples(path, inputs, 8, "--sites=*", "--attention-dropout", rate)
     assert_close(given, lab.samples(lab.export(model, inputs), inputs, 8), 1e-3)
 
 

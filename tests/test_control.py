@@ -107,3 +107,23 @@ def test_a_config_file_is_relative_to_itself_and_the_command_line_wins(lab, smal
     assert results.samples.shape == (7, 3, 5)
     assert (results.summary["settings"]["seed"], len(results.summary["sites"])) == (3, 2)
     assert "accuracy" in results.summary["metrics"]
+
+
+def test_each_call_of_a_module_gets_added_dropout_at_the_last_rate_given(lab):
+    double = nn.Linear(8, 8, bias=False)
+    double.weight.data = 2 * torch.eye(8)
+    model, x = Function(lambda m, x: m.fc(m.fc(x)), fc=double), torch.ones(4, 8)
+    options = (
+        "--add-dropout",
+        "f*=0.1",
+        "--add-dropout",
+        "fc=0.5",
+        "--samples",
+        9,
+        "--save-samples",
+    )
+    results = lab.run(lab.export(model, x), x, *options)
+    first, second = (
+        keep_masks(0, site["number"], 0.5, 9, range(4), (8,)) for site in results.summary["sites"]
+    )
+    assert_close(results.samples, 16.0 * first * second)

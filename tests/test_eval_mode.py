@@ -1,11 +1,13 @@
-"""In eval mode, PyTorch records later uses of a dropout's input as uses of its output."""
+"""In eval mode, PyTorch loses draws, and takes a dropout's input for its output."""
+
+import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from harness import assert_close
+from harness import Function, assert_close, mlp
 
 
 class Parts(nn.Module):
@@ -68,22 +70,85 @@ class Aliased(Parts):
         return x + residual
 
 
+class TwoBranches(Parts):
+    def forward(self, x):
+        return self.drop(x).abs() + self.block[0](x).abs()
+
+
+class Renamed(Parts):
+    def forward(self, x):
+        h = self.first(x)
+        return self.second(self.drop(h).contiguous()) + h
+
+
+def save_in_eval_mode(lab, model, x, way):
+    model.eval()
+    return lab.save(torch.jit.trace(model, x)) if way == "trace" else lab.torch_export(model, x)
+
+
+WAYS = pytest.mark.parametrize("way", ["export", "trace"])
+
+
+@WAYS
 @pytest.mark.parametrize(
-    "kind", [Skip, SkipAroundModule, Sum, Named, Rebound, OfTemporary, Joined, Aliased]
+    "kind",
+    [
+        Skip,
+        SkipAroundModule,
+        Sum,
+        Named,
+        Rebound,
+        OfTemporary,
+        Joined,
+        Aliased,
+        TwoBranches,
+        Renamed,
+    ],
 )
-def test_an_eval_mode_file_gives_the_train_mode_samples_or_is_refused(lab, kind):
+def test_dropout_that_was_off_and_has_several_uses_is_refused(lab, kind, way):
     model, x = kind(), torch.randn(3, 6)
-    expected = lab.samples(lab.torch_export(model.train(), x), x, 8)
-    assert_close(lab.samples(lab.export(model, x), x, 8), expected)
-    path = lab.torch_export(model.eval(), x)
-    if kind in (Joined, Aliased) and not torch.__version__.startswith(("2.10.", "2.11.")):
-        assert "which is which" in lab.refusal(path, x)
+    expected = lab.samples(lab.export(model, x), x, 8)
+    if way == "export":
+        assert_close(lab.samples(lab.torch_export(model.train(), x), x, 8), expected)
+    path = save_in_eval_mode(lab, model, x, way)
+    if way == "export" and torch.__version__.startswith(("2.10.", "2.11.")):  # These copy.
+        assert_close(lab.samples(path, x, 8, "--sites=*"), expected)
     else:
-        assert_close(lab.samples(path, x, 8), expected)
+        assert "which is which" in lab.refusal(path, x, "--sites=*")
 
 
-def test_a_trace_has_its_modules_to_go_by_but_no_source(lab):
-    model, x = SkipAroundModule().eval(), torch.randn(3, 6)
-    traced = lab.save(torch.jit.trace(model, x))
-    assert_close(lab.samples(traced, x, 8), lab.samples(lab.export(model, x), x, 8))
-    assert "which is which" in lab.refusal(lab.save(torch.jit.trace(Skip().eval(), x)), x)
+def test_the_first_of_two_branches_is_tangled_too(lab):
+    x = torch.randn(3, 6)
+    path = save_in_eval_mode(lab, TwoBranches(), x, "trace")
+    assert "which is which" in lab.refusal(path, x, "--sites", "drop")
+
+
+@WAYS
+def test_an_eval_mode_file_needs_its_sites_named(lab, way):
+    model, x = mlp(), torch.randn(3, 12)
+    path = save_in_eval_mode(lab, model, x, way)
+    assert lab.refusal(path, x).endswith("give --sites '*'. It holds: 3, 6")
+    assert_close(lab.samples(path, x, 8, "--sites=*"), lab.samples(lab.export(model, x), x, 8))
+    assert_close(lab.run(path, x, "--no-dropout").mean, model(x))
+
+
+@WAYS
+def test_a_frozen_norm_shows_eval_mode_where_dropout_is_always_on(lab, way):
+    model = Function(lambda m, x: F.dropout(m.norm(x)), norm=nn.BatchNorm1d(6))
+    x = torch.randn(3, 6)
+    with warnings.catch_warnings(action="ignore"):
+        assert "saved in eval mode" in lab.refusal(save_in_eval_mode(lab, model, x, way), x)
+
+
+class WhileTraining(Parts):
+    def forward(self, x):
+        if self.training:
+            x = self.drop(x)
+        return self.block(x)
+
+
+def test_a_script_needs_no_such_step_and_keeps_what_it_calls_only_while_training(lab):
+    model, x = WhileTraining().eval(), torch.randn(3, 6)
+    results = lab.run(lab.save(torch.jit.script(model)), x, "--save-samples")
+    assert [site["name"] for site in results.summary["sites"]] == ["drop", "block.0"]
+    assert_close(results.samples, lab.samples(lab.export(model, x), x, 30))

@@ -127,6 +127,23 @@ def test_a_request_to_stop_checkpoints_and_resumes(lab, job, ranks_after):
     assert job.check_resumes(out, ranks_after).summary["resumed_from_row"] == done > 0
 
 
+def test_a_checkpoint_of_the_first_format_resumes(lab, job):
+    out = lab.path()
+    with job.running(out) as (launcher, pids):
+        os.kill(pids[1], signal.SIGUSR1)
+        assert ended(launcher).returncode == 75
+    path = out / ".partial/checkpoint.json"
+    record = json.loads(path.read_text())
+    path.write_text(
+        json.dumps({key: record[key] for key in ("format_version", "rows_done", "identity")})
+    )
+    # A file saved in eval mode needs this option, and was begun without it.
+    assert call(*job.arguments(out, "--resume", "--sites=*"), ranks=2).returncode == 0
+    results = dropcast.Results(out)
+    assert results.summary["resumed_from_row"] == record["rows_done"]
+    assert np.array_equal(results.mean, job.whole.mean)
+
+
 def test_fifty_kills_at_random_instants_lose_nothing(lab, job):
     chance, out, n_kills = random.Random(0), lab.path(), 0
     while n_kills < 50:

@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 
-from harness import SHARES_GPU, assert_close
+from harness import SHARES_GPU, Function, assert_close
 
 STRATIFIED = ("--sampler", "stratified")
 
@@ -53,7 +54,8 @@ def test_stratified_variance_and_errors_are_honest(lab, n_samples):
     assert results.variance.mean() == pytest.approx(variance, rel=0.05 if n_samples == 32 else 0.01)
     claimed = np.mean(results.standard_error**2)
     if n_samples == 256:
-        assert claimed == pytest.approx(squared_error, rel=0.1)
+        widening = stats.t.ppf(0.975, 7) / stats.norm.ppf(0.975)
+        assert claimed == pytest.approx(squared_error * widening**2, rel=0.1)
     assert 0.9 * squared_error < claimed < 1.05 * variance / n_samples
 
 
@@ -72,7 +74,56 @@ def test_rows_stop_at_their_tolerance_on_any_ranks(lab, small, sampler):
         assert np.isnan(three.samples[n:, row]).all()
         if sampler == "independent" and n > 32:
             earlier = every[: (n - 1) // 32 * 32, row]
-            assert earlier.std(0, ddof=1).max() / np.sqrt(len(earlier)) >= 0.015
+            squares = earlier.var(0).max() * len(earlier) + 3  # With three unseen changes of 1.
+            assert np.sqrt(squares / len(earlier) / (len(earlier) - 1)) >= 0.015
+
+
+def flipping(rate, n_units=1):
+    """On rows of ones, class 1 is near certain if the first unit is dropped, and else class 0."""
+    model = nn.Sequential(nn.Dropout(rate), nn.Linear(n_units, 2))
+    model[1].weight.data *= 0.01
+    model[1].weight.data[0, 0], model[1].bias.data = 30 * (1 - rate), torch.tensor([0.0, 15.0])
+    return model
+
+
+@pytest.mark.parametrize("sampler", ["independent", "stratified"])
+@pytest.mark.parametrize(("rate", "tolerance"), [(0.02, 0.005), (0.005, 0.01), (0.1, 0.03)])
+@pytest.mark.parametrize("task", ["classification", "raw"])
+def test_a_tolerance_covers_rare_flips(lab, task, rate, tolerance, sampler):
+    model, x = flipping(rate, 3), torch.ones(1500, 3)
+    scale, truth = (1, rate) if task == "classification" else (30, model.eval()(x)[0, 0].item())
+    options = ("--task", task, "--sampler", sampler, "--tolerance", scale * tolerance)
+    results = lab.run(lab.export(model, x), x, "--samples", 4096, *options)
+    errors = results.mean[:, int(task == "classification")] - truth
+    assert abs(errors.mean()) < 0.3 * scale * tolerance
+    assert np.mean(np.abs(errors) > 1.96 * results.standard_error) < 0.065
+    assert results.n_samples.max() < 4096
+
+
+@pytest.mark.parametrize("n_samples", [128, 160, 512])
+@pytest.mark.parametrize("rate", [0.02, 0.3, 0.5])
+@pytest.mark.parametrize("n_units", [1, 12])
+def test_stratified_errors_cover_as_they_claim(lab, n_units, rate, n_samples):
+    model = nn.Sequential(nn.Dropout(rate), nn.Linear(n_units, 1), nn.Tanh())
+    model[1].weight.data *= 4
+    x = torch.ones(3000, n_units)
+    masks = (torch.arange(2**n_units)[:, None] >> torch.arange(n_units) & 1).float()
+    chances = (masks * (1 - rate) + (1 - masks) * rate).prod(1).double()
+    truth = (chances @ model[1:](masks / (1 - rate)).double()).item()
+    results = lab.run(lab.export(model, x), x, *STRATIFIED, "--samples", n_samples)
+    is_outside = np.abs(results.mean[:, 0] - truth) > 1.96 * results.standard_error + 1e-6
+    assert is_outside.mean() < 0.065
+
+
+@pytest.mark.parametrize(
+    "options", [(*STRATIFIED, "--samples", 128), ("--samples", 999, "--tolerance", 0.03)]
+)
+def test_a_tie_may_flip(lab, options):
+    # The two classes are alike, so each row's lead is Monte Carlo error alone.
+    model = Function(lambda m, x: m.drop(x).view(-1, 2, 6).sum(2), drop=nn.Dropout(0.3))
+    x = torch.ones(3000, 12)
+    results = lab.run(lab.export(model, x), x, "--task", "classification", *options)
+    assert results.may_flip.mean() > 0.935
 
 
 @pytest.mark.parametrize(

@@ -180,3 +180,38 @@ def test_ranks_take_their_gpus_in_bus_order(mock, small):
     summary = mock.run(small, torch.ones(3, 12), "--device", "cuda", ranks=3).summary
     assert [rank["device"] for rank in summary["ranks"]] == ["mock:3", "mock:2", "mock:1"]
     assert summary["transport"] == "nccl"
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_a_recurrent_state_that_is_repeated_or_a_view(gpu, lab, kind):
+    def forward(m, x):
+        state = m.start(x[:, 0]).view(-1, 2, 6).transpose(0, 1)
+        return m.rnn(x, (state, state.tanh()) if kind is nn.LSTM else state)[0]
+
+    rnn = kind(8, 6, 2, dropout=0.4, batch_first=True)
+    model, x = Function(forward, rnn=rnn, start=nn.Linear(8, 12)), torch.randn(3, 5, 8)
+    results = compare(gpu, lab, lab.export(model, x), x, "--save-samples")
+    assert results.summary["work"]["rewrites"] == "all"
+
+
+def test_float32_is_never_tf32_whatever_the_file_says(gpu, lab):
+    model, inputs = zoo.unet()
+    path = lab.save(torch.jit.trace(model.train(), inputs["x"], check_trace=False))
+    expected = lab.samples(path, inputs, 4, "--device", "cpu")
+    for options in ([], ["--no-rewrites"]):
+        assert_close(gpu.samples(path, inputs, 4, *options), expected, 2e-5)
+    coarse = gpu.run(path, inputs, "--samples", 4, "--save-samples", "--precision", "tf32")
+    assert_close(coarse.samples, expected, 2e-2)
+    assert coarse.summary["audit"]["largest_difference"] > 1e-5
+    assert coarse.summary["work"]["rewrites"] == "all"
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_precision_that_changes_the_spread_is_refused(gpu, is_late):
+    model, x = mlp(12, 1), torch.randn(60, 12)
+    model = Function(lambda m, x: m.last(m.body(x) + x[:, :1]), body=model, last=nn.Linear(1, 1))
+    path = gpu.export(model, x)
+    assert gpu.run(path, x, "--precision", "bf16").summary["work"]["rewrites"] == "all"
+    x[50 if is_late else 0 :, 0] = 3000
+    x[50 if is_late else 0 :, 1:] *= 1000
+    assert "changes the spread" in gpu.refusal(path, x, "--precision", "bf16")

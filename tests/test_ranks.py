@@ -78,6 +78,7 @@ def test_the_summary_has_each_rank_and_its_phases(lab, small):
             "waiting",
             "gather",
             "writing",
+            "audit",
         ]
         assert rank["seconds"]["compute"] > 0
 

@@ -57,9 +57,8 @@ def test_every_kind_of_dropout_is_sampled_in_either_mode(lab, is_training):
         return torch.cat([*(part.flatten(1) for part in parts), F.dropout(x, 0.6, m.training)], 1)
 
     model, x = Function(forward, kinds=nn.ModuleList(kinds)), torch.randn(2, 24)
-    results = lab.run(
-        lab.torch_export(model.train(is_training), x), x, "--samples", 4000, "--save-samples"
-    )
+    path = lab.torch_export(model.train(is_training), x)
+    results = lab.run(path, x, "--samples", 4000, "--save-samples", "--sites", "*")
     reference = model.train()(x.repeat(4000, 1)).view(4000, 2, -1)
     assert_same_distribution(results, reference)
     np.testing.assert_allclose(results.variance, reference.var(0), rtol=0.25)
@@ -89,7 +88,7 @@ def test_a_fixed_batch_takes_any_number_of_rows(lab, example_rows, n_rows):
     ).eval()
     x = torch.randn(n_rows, 3, 4)
     fixed = lab.torch_export(model, torch.randn(example_rows, 3, 4), dynamic=False)
-    assert_close(lab.samples(fixed, x, 9), lab.samples(lab.export(model, x), x, 9))
+    assert_close(lab.samples(fixed, x, 9, "--sites", "*"), lab.samples(lab.export(model, x), x, 9))
 
 
 def test_a_large_mean_keeps_its_variance(lab):

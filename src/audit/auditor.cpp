@@ -7,6 +7,8 @@ namespace dropcast {
 namespace {
 
 constexpr double kFloatRounding = 0x1p-24;
+/// The runs with other rounding that may explain a difference: three patterns, each both ways.
+constexpr size_t kJitters = 6;
 /// The samples of a row from which its spread is taken.
 constexpr int64_t kSpreadSamples = 8;
 /// Rounding may add this share to the variances, on average.
@@ -77,15 +79,22 @@ std::string Auditor::check(const Evidence& evidence, int64_t sample) {
     const at::Tensor gap = distance(actual[i], expected[i]);
     const at::Tensor scale = expected[i].abs().nan_to_num(0, 0) + typical_size(expected[i]);
     at::Tensor difference = (gap / scale).masked_fill(gap == 0, 0);
-    if (const at::Tensor is_far = difference > tolerance(); is_far.any().item<bool>()) {
-      // After a threshold, or where large terms cancel, any change in rounding shows as much.
-      const double size = std::max(32 * kFloatRounding, 2 * rounding_);
-      if (jittered.empty())
-        jittered = {run(jitter_reference(model_.reference, size)),
-                    run(jitter_reference(model_.reference, -size))};
-      const at::Tensor sway =
-          at::maximum(distance(jittered[0][i], expected[i]), distance(jittered[1][i], expected[i]));
-      const at::Tensor is_sensitive = is_far & (gap <= tolerance() * scale + 2 * sway);
+    // After a threshold, or where large terms cancel, any change in rounding shows as much.
+    for (size_t trial = 0; trial < kJitters && difference.max().item<double>() > tolerance();
+         ++trial) {
+      // A reference that does not repeat itself would explain anything.
+      if (trial == 0 && (distance(run(model_.reference)[i], expected[i]) > tolerance() * scale)
+                            .any()
+                            .item<bool>())
+        break;
+      if (trial == jittered.size()) {
+        const double size = tolerance() / (trial % 2 == 0 ? 4 : -4);
+        jittered.push_back(
+            run(jitter_reference(model_.reference, size, static_cast<int>(trial / 2))));
+      }
+      const at::Tensor sway = distance(jittered[trial][i], expected[i]);
+      const at::Tensor is_sensitive =
+          (difference > tolerance()) & (gap <= tolerance() * scale + 2 * (sway + sway.median()));
       totals_.n_sensitive += is_sensitive.sum().item<int64_t>();
       difference = difference.masked_fill(is_sensitive, 0);
     }

@@ -78,7 +78,8 @@ AuditSchedule schedule_audit(const Analysis& model, const Plan& plan, const Audi
   const double rows_per_run = kExtremes * static_cast<double>(n_runs) * run_s / kShare / row_s;
 
   const int64_t n_together = std::clamp<int64_t>(model.reference_rows, 2, kMostRowsAtOnce);
-  const int64_t n_filled = std::min(model.reference_rows, n_together);
+  const int64_t n_filled =
+      model.runs_alone.empty() ? std::min(model.reference_rows, n_together) : 1;
   const auto affordable =
       static_cast<int64_t>(std::min(rows_per_run / static_cast<double>(n_filled), 1e15));
   const int64_t stride = std::clamp<int64_t>(affordable, 1, ceil_div(work.n_rows, kLeastRows));

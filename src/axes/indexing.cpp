@@ -22,6 +22,19 @@ Signature lookup_signature(const Graph& graph, const Node& node) {
   return {{table, count_labels(n_index_axes, axis)}, {count_labels(rank)}};
 }
 
+/// `index_add` and its kin, whose indices are a list of places along one axis.
+Signature update_signature(const Graph& graph, const Node& node) {
+  const int64_t rank = graph.type(node).rank();
+  Labels labels = count_labels(rank);
+  if (rank > 0) labels[axis_of(node.arg("dim"), rank)] = kActedOn;
+  Signature signature{{}, {labels}};
+  for (const ValueId value : node.inputs()) {
+    const bool is_alike = value != node.arg("index").value && graph.types[value].rank() == rank;
+    signature.inputs.push_back(is_alike ? labels : Labels(graph.types[value].rank(), kActedOn));
+  }
+  return signature;
+}
+
 /// `self[indices]`, with the picked values as the result. The axes of the broadcast indices come
 /// where the indexed ones were if those are neighbours, and else first.
 std::optional<Signature> picking_signature(const Graph& graph, const Node& node) {
@@ -61,6 +74,8 @@ std::optional<Signature> picking_signature(const Graph& graph, const Node& node)
 
 std::optional<Signature> indexing_signature(const Graph& graph, const Node& node) {
   if (node.is_any({"embedding", "index_select"})) return lookup_signature(graph, node);
+  if (node.is_any({"index_add", "index_copy", "index_fill", "index_reduce"}))
+    return update_signature(graph, node);
   if (!node.is_any({"index", "index_put"})) return std::nullopt;
   auto signature = picking_signature(graph, node);
   if (!signature || node.is("index")) return signature;

@@ -99,6 +99,11 @@ class Labeller {
       signature_.ordered = static_cast<int>(axis_of(node_.arg("dim"), rank()));
       return keep_first(rank());
     }
+    if (node_.is("gather")) {
+      signature_.inputs[1] = count_labels(rank());
+      signature_.outputs[0] = count_labels(rank());
+      return true;
+    }
     for (Labels& labels : signature_.outputs) {
       if (labels.size() != all.size() && labels.size() != kept.size() && !kept.empty())
         return false;
@@ -266,6 +271,11 @@ class Labeller {
       return keep_first(1);
     if (node_.is_any({"grid_sampler", "dropcast::augment", "dropcast::undo"})) {
       signature_.inputs[1][0] = 0;
+      return keep_first(1);
+    }
+    if (node_.op->name.ends_with("_cell") && node_.find_arg("hx")) {
+      // The input comes first, then one state for each result.
+      for (size_t i = 0; i <= signature_.outputs.size(); ++i) signature_.inputs[i][0] = 0;
       return keep_first(1);
     }
     if (node_.is_any({"tril", "triu"})) return keep_first(rank() - 2);

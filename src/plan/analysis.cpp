@@ -5,6 +5,7 @@
 #include "axes/probe.h"
 #include "model/edit.h"
 #include "model/graph_text.h"
+#include "plan/alone.h"
 #include "plan/cost.h"
 #include "plan/observer.h"
 #include "plan/reference.h"
@@ -78,9 +79,8 @@ Type one_row(Type type, int64_t n_rows, Layout layout) {
   return type;
 }
 
-/// `plain` takes `n_rows` rows, and has the sites of the finding.
-Analysis conclude(const Finding& found, const Graph& plain, int64_t n_rows,
-                  const std::vector<std::optional<Layout>>& output_rows) {
+/// With any doubt, each row is to run alone.
+Analysis conclude(const Finding& found) {
   const Reading& reading = found.reading;
   const Graph& canonical = reading.canonical;
   Analysis analysis;
@@ -97,9 +97,10 @@ Analysis conclude(const Finding& found, const Graph& plain, int64_t n_rows,
   }
   std::vector<Type> outputs;
   for (size_t i = 0; i < canonical.outputs.size(); ++i) {
-    if (!output_rows[i]) refuse_output(reading, i);
+    const std::optional<Layout>& rows = found.lifted.outputs[i];
+    if (!rows) refuse_output(reading, i);
     const Type& type = outputs.emplace_back(
-        one_row(canonical.types[canonical.outputs[i]], reading.n_rows(), *output_rows[i]));
+        one_row(canonical.types[canonical.outputs[i]], reading.n_rows(), *rows));
     const std::string& name = reading.output_names[i];
     const bool is_added = name == kSeenOutput || name == kAugmentedOutput;
     (is_added ? analysis.added_outputs : analysis.outputs)
@@ -108,8 +109,9 @@ Analysis conclude(const Finding& found, const Graph& plain, int64_t n_rows,
   const auto inputs = collect(canonical.inputs, [&](ValueId input) {
     return one_row(canonical.types[input], reading.n_rows(), {});
   });
-  analysis.reference = make_reference(bind_sites(plain, table), n_rows, inputs, outputs);
-  analysis.reference_rows = n_rows;
+  analysis.reference = make_reference(bind_sites(reading.plain, table), reading.n_rows(),
+                                      !found.doubt.empty(), inputs, outputs);
+  analysis.reference_rows = reading.n_rows();
   analysis.runs_alone = found.doubt;
   analysis.graph = found.doubt.empty() ? observed("lift_rows", found.lifted.graph) : canonical;
   analysis.dense_flops = count_flops(canonical, reading.n_rows());
@@ -117,8 +119,13 @@ Analysis conclude(const Finding& found, const Graph& plain, int64_t n_rows,
     return at::isReducedFloatingType(canonical.type(node).dtype);
   });
   analysis.mode = reading.mode;
-  analysis.frozen_norms = list_frozen_norms(plain);
+  analysis.frozen_norms = list_frozen_norms(reading.plain);
   return analysis;
+}
+
+Analysis conclude_for_one_row(Finding found) {
+  if (!found.doubt.empty()) std::ranges::fill(found.lifted.outputs, Layout{});
+  return conclude(found);
 }
 
 class Analyser {
@@ -144,12 +151,17 @@ class Analyser {
       found.doubt = other.doubt.empty() ? first_difference(found.lifted.graph, other.lifted.graph)
                                         : other.doubt;
     }
-    if (found.doubt.empty()) return conclude(found, found.reading.plain, 2, found.lifted.outputs);
+    if (found.doubt.empty()) return conclude(found);
     // What looks like mixing may be the batch size of a trace's example.
-    if (batches_.is_traced && (batches_.fixed[0] > 1 || !found.mixes()))
+    if (batches_.is_traced && batches_.fixed[0] > 1 &&
+        found.lifted.verdict.kind != Verdict::kUnknown)
       return with_fixed_batch(batches_.fixed[0]);
     if (found.mixes()) refuse_mixing(found.doubt);
-    return one_row_at_a_time(found);
+    // The graph for one row can't mix any, and lifting keeps that so.
+    const Reading one = read(1);
+    if (compare_with_rows_alone(*two, one)) return conclude_for_one_row({one, shapes});
+    if (!batches_.is_traced || batches_.fixed[0] == 1) refuse_mixing(found.doubt);
+    return with_fixed_batch(batches_.fixed[0]);
   }
 
  private:
@@ -171,60 +183,12 @@ class Analyser {
   Analysis with_fixed_batch(int64_t n_rows) const {
     Finding found(read(n_rows), {});
     if (found.mixes()) refuse_mixing(found.doubt);
-    if (found.doubt.empty())
-      return conclude(found, found.reading.plain, n_rows, found.lifted.outputs);
-    if (n_rows == 1)
-      return conclude(found, found.reading.plain, 1, {found.lifted.outputs.size(), Layout{}});
-    if (batches_.is_traced) {
-      try {
-        return one_row_at_a_time(found);
-      } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the refusal below says more.
-      }
-    }
-    refuse(
-        "{} may mix rows, or give a result whose size depends on the data. Such a model runs one "
-        "row at a time, which needs a dynamic batch size. Save it with dropcast.export",
-        found.doubt);
-  }
-
-  /// This is right whatever the graph does, so the examples serve only to refuse what mixes rows.
-  Analysis one_row_at_a_time(const Finding& found) const {
-    const Reading one = read(1);
-    const Reading& several = found.reading;
-    const Tensors rows = vary_rows(several.rows);
-    const at::Device device = rows[0].device();
-    const Tensors joint = Program(several.plain).run(clone(rows), {device, several.n_rows()});
-    std::vector<Tensors> alone;
-    alone.reserve(several.n_rows());
-    for (int64_t row = 0; row < several.n_rows(); ++row)
-      alone.push_back(Program(one.plain).run(clone(take_rows(rows, {row, row + 1})), {device, 1}));
-    std::vector<std::optional<Layout>> output_rows;
-    for (size_t i = 0; i < joint.size(); ++i) {
-      const Tensors results = collect(alone, [i](const Tensors& outputs) { return outputs[i]; });
-      const auto has_same_shape = [&](const at::Tensor& result) {
-        return result.sizes() == results[0].sizes();
-      };
-      if (!std::ranges::all_of(results, has_same_shape) ||
-          results[0].numel() * several.n_rows() != joint[i].numel())
-        refuse_output(several, i);
-      const std::vector<Layout> layouts = find_layouts(joint[i], results, kWholeModel);
-      if (layouts.empty()) refuse_mixing(found.doubt);
-      output_rows.emplace_back(layouts[0]);
-    }
-    return conclude(found, one.plain, 1, output_rows);
-  }
-
-  /// Rows that differ from one another, as the examples may not. Integers stay, as ids must.
-  static Tensors vary_rows(const Tensors& examples) {
-    return collect(examples, [](const at::Tensor& rows) {
-      if (!rows.is_floating_point()) return rows;
-      return rows + at::arange(rows.numel(), rows.options().dtype(at::kFloat))
-                            .sin()
-                            .abs()
-                            .view(rows.sizes())
-                            .to(rows.scalar_type()) /
-                        8;
-    });
+    if (n_rows == 1) return conclude_for_one_row(std::move(found));
+    if (found.doubt.empty()) return conclude(found);
+    const auto layouts = compare_with_rows_alone(found.reading, found.reading);
+    if (!layouts) refuse_mixing(found.doubt);
+    found.lifted.outputs.assign(layouts->begin(), layouts->end());
+    return conclude(found);
   }
 
   const ModelFile& file_;

@@ -13,13 +13,14 @@ void run_file_graph(Stack& stack, const Node& node, const Tile& tile) {
   const int64_t n_rows = stack[1].toInt();
   const Shape axes = stack[2].toIntVector();
   const Shape befores = stack[3].toIntVector();
+  const int64_t n_distinct = stack[4].toInt();
   Tensors results(axes.size());
-  for (int64_t piece = 0; piece * n_rows < tile.n_rows; ++piece) {
-    const Range rows = Range{0, tile.n_rows}.piece(piece, n_rows);
+  for (int64_t piece = 0; piece * n_distinct < tile.n_rows; ++piece) {
+    const Range rows = Range{0, tile.n_rows}.piece(piece, n_distinct);
     Tile one = tile;
-    one.n_rows = n_rows;
+    one.n_rows = n_distinct;
     one.n_samples = 1;
-    one.row_ids = pad_rows(take_rows(tile.row_ids, rows), n_rows);
+    one.row_ids = pad_rows(take_rows(tile.row_ids, rows), n_distinct);
     one.is_reference = true;
     for (int64_t sample = 0; sample < tile.n_samples; ++sample, ++one.first_sample) {
       // The graph may write to its inputs.
@@ -41,8 +42,9 @@ void run_file_graph(Stack& stack, const Node& node, const Tile& tile) {
 c10::IValue jitter(const Stack& args, const Node& /*node*/, const Tile& /*tile*/) {
   if (!args[0].isTensor() || !args[0].toTensor().is_floating_point()) return args[0];
   const at::Tensor& value = args[0].toTensor();
-  const at::Tensor pattern =
-      at::arange(1, value.numel() + 1, value.options().dtype(at::kFloat)).sin_();
+  const at::Tensor pattern = at::arange(1, value.numel() + 1, value.options().dtype(at::kFloat))
+                                 .mul_(args[2].toInt() + 1)
+                                 .sin_();
   return at::empty_like(value).copy_(value *
                                      (1 + pattern.view(value.sizes()) * args[1].toDouble()));
 }
@@ -57,33 +59,35 @@ bool sums_in_its_own_order(const Node& node) {
 
 }  // namespace
 
-Program jitter_reference(const Program& reference, double size) {
-  static const OpPtr op = value_op("jitter", {"self", "size"}, jitter);
+Program jitter_reference(const Program& reference, double size, int pattern) {
+  static const OpPtr op = value_op("jitter", {"self", "size", "pattern"}, jitter);
   Graph outer = reference.graph();
   const Graph body = rewrite(outer.nodes[0].body->graph(), [&](Node node, Graph& result) {
     if (!sums_in_its_own_order(node)) return false;
     if (node.args[0].is_value())
-      node.args[0] = result.append(node, op, {node.args[0], number(size)});
+      node.args[0] = result.append(node, op, {node.args[0], number(size), number(pattern)});
     const ValueId output = std::exchange(node.outputs[0], result.new_value());
     result.nodes.push_back(node);
-    result.nodes.push_back(node.derive(op, {Operand::of(node.output()), number(size)}, {output}));
+    result.nodes.push_back(
+        node.derive(op, {Operand::of(node.output()), number(size), number(pattern)}, {output}));
     return true;
   });
   outer.nodes[0].body = std::make_shared<const Program>(body);
   return Program(std::move(outer));
 }
 
-Program make_reference(Graph graph, int64_t n_rows, const std::vector<Type>& inputs,
-                       const std::vector<Type>& outputs) {
+Program make_reference(Graph graph, int64_t n_rows, bool runs_alone,
+                       const std::vector<Type>& inputs, const std::vector<Type>& outputs) {
   static const OpPtr op =
-      own_op("file_graph", {"inputs", "rows", "axes", "befores"}, run_file_graph);
+      own_op("file_graph", {"inputs", "rows", "axes", "befores", "distinct_rows"}, run_file_graph);
   Graph outer;
   outer.inputs = collect(inputs, [&](const Type& type) { return outer.new_value(type); });
   Node node{op,
             {tensor_list(collect(outer.inputs, [](ValueId value) { return Operand::of(value); })),
              number(n_rows),
              to_operand(collect(outputs, [](const Type& type) { return type.rows->axis; })),
-             to_operand(collect(outputs, [](const Type& type) { return type.rows->before; }))},
+             to_operand(collect(outputs, [](const Type& type) { return type.rows->before; })),
+             number(runs_alone ? 1 : n_rows)},
             collect(outputs,
                     [&](const Type& type) {
                       return outer.new_value({type.dtype, {1, type.numel()}, Layout{}});

@@ -6,7 +6,7 @@ namespace {
 /// A row that stops as soon as its error looks small stops too early whenever a rare, large change
 /// has not come yet. So its error is that after this many more such changes, as in Agresti and
 /// Coull's interval.
-constexpr double kUnseenChanges = 2;
+constexpr double kUnseenChanges = 3;
 
 /// Enough samples for each unit to be both dropped and kept, in all but 1% of the rows.
 int64_t least_samples(const StoppingRule& rule) {
@@ -57,7 +57,7 @@ void Tally::draw_block(Range samples, const at::Tensor& kept) {
     const at::Tensor squares = block.values.select(-1, 1).clone();
     largest_squares_ =
         largest_squares_.defined() ? at::maximum(largest_squares_, squares) : squares;
-    total_squares_ = total_squares_.defined() ? total_squares_ + squares : squares;
+    least_squares_ = least_squares_.defined() ? at::minimum(least_squares_, squares) : squares;
   }
   samples_.merge(block);
 }
@@ -68,11 +68,9 @@ Estimate Tally::estimate_open_rows() const {
   if (!rule_.tolerance || n < 2 || (!rule_.are_probabilities && !largest_squares_.defined()))
     return now;
   // A probability can change by 1. Of any other value, the largest change so far shows as what one
-  // block's squares have over the others'.
-  const int64_t n_blocks = samples_.n_samples / rule_.block;
+  // block's squares have over another's.
   const at::Tensor squared_change =
-      rule_.are_probabilities ? at::ones_like(now.error)
-                              : (largest_squares_ - total_squares_ / n_blocks).clamp_min(0);
+      rule_.are_probabilities ? at::ones_like(now.error) : largest_squares_ - least_squares_;
   now.error = (now.error.square() + squared_change * (kUnseenChanges / (n * (n - 1)))).sqrt();
   return now;
 }
@@ -90,7 +88,7 @@ void Tally::retire_rows() {
   positions_ = positions_.defined() ? positions_.index_select(0, open) : open;
   rows_ = rows_.pick(open.cpu());
   largest_squares_ = pick_rows(largest_squares_, open);
-  total_squares_ = pick_rows(total_squares_, open);
+  least_squares_ = pick_rows(least_squares_, open);
   for (Moments* moments : {&samples_, &blocks_}) {
     moments->values = pick_rows(moments->values, open);
     moments->log_sum = pick_rows(moments->log_sum, open);

@@ -45,9 +45,9 @@ class Tally {
   at::Tensor positions_;  ///< Theirs in the batch. Undefined until a row has stopped.
   Moments samples_;
   Moments blocks_;
-  /// With a tolerance: the largest and the sum of the whole blocks' sums of squares.
+  /// With a tolerance: the largest and the least of the whole blocks' sums of squares.
   at::Tensor largest_squares_;
-  at::Tensor total_squares_;
+  at::Tensor least_squares_;
   Estimate stopped_;  ///< For the whole batch, and right for the rows that have stopped.
 };
 

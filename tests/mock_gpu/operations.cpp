@@ -149,16 +149,16 @@ void act_like_cudnn(const c10::FunctionSchema& schema, Stack& stack) {
   for (int operand = 0; rounds && operand < 2; ++operand) {
     const at::Tensor& given = argument(operand).toTensor();
     if (given.scalar_type() == at::kFloat)
-      argument(operand) = given.view(at::kInt).bitwise_and(~0x1FFF).view(at::kFloat);
+      argument(operand) = given.view(at::kInt).add(0x1000).bitwise_and(~0x1FFF).view(at::kFloat);
   }
 }
 
 void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   act_like_cudnn(op.schema(), *stack);
   const Call call(op, *stack);
-  if (op.schema().name() == "aten::tanh" && has_fault("drift")) {
+  if (op.schema().name().starts_with("aten::tanh") && has_fault("drift")) {
     static std::atomic<int> n_calls = 0;
-    host_view(stack->back().toTensor()).add_(++n_calls);
+    host_view(stack->back().toTensor()).add_(0.01 * ++n_calls);
   }
 }
 
