@@ -53,7 +53,18 @@ def main() -> int:
             name = "cuda"
         elif source.stem.endswith("_vector") or source.parent.name in ("consumer", "fuzz"):
             name = f"{source.parent.name}_{source.stem}"
-        elif source.parent.name in ("model", "sites", "canonical", "axes", "plan", "audit", "random", "kernels", "sampler", "data"):
+        elif source.parent.name in (
+            "model",
+            "sites",
+            "canonical",
+            "axes",
+            "plan",
+            "audit",
+            "random",
+            "kernels",
+            "sampler",
+            "data",
+        ):
             name = "engine"
         units.setdefault(name, []).append(source)
     jobs = sorted(units.items(), key=lambda unit: -len(unit[1]))

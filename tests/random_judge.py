@@ -48,7 +48,7 @@ def assert_close(actual, expected, slack=0):
 
 
 def judge(run, truth, way, holds_all_draws):
-    """`run(*options, ranks=1)` gives results or raises RefusedError. Returns what became of the file."""
+    """`run(*options, ranks=1)` gives results or raises RefusedError. Returns the file's fate."""
     if truth.plain is not None:
         assert_close(run("--no-dropout", "--no-audit").mean, truth.plain, 10 * truth.rounding)
     options = ["--save-samples"]

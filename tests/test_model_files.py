@@ -114,7 +114,7 @@ def test_hand_written_dropout_is_one_site(lab, name):
     path = lab.export(model, x)
     results = lab.run(path, x, "--samples", 2000)
     assert [(site["kind"], round(site["rate"], 6)) for site in results.summary["sites"]] == [
-        ("stochastic depth", 0.3)
+        ("element" if name == "compare" else "stochastic depth", 0.3)
     ]
     assert_same_distribution(results, zoo.sample_in_pytorch(model, {"x": x}, 2000))
     assert_close(lab.run(path, x, "--no-dropout").mean, x)
@@ -166,8 +166,8 @@ REFUSED = {
     "without stored statistics": nn.Sequential(
         nn.BatchNorm1d(4, track_running_stats=False), nn.Dropout()
     ),
-    "aten::randint": Function(lambda m, x: F.dropout(x) + torch.randint(3, (4,))),
-    "aten::rrelu": nn.Sequential(nn.RReLU(), nn.Dropout()),
+    "aten::randperm": Function(lambda m, x: F.dropout(x) + torch.randperm(4)),
+    "aten::_standard_gamma": Function(lambda m, x: F.dropout(torch._standard_gamma(x.exp()))),
     "changes count": Function(counting, count=nn.Buffer(torch.zeros(()))),
     "training behaviour": nn.Sequential(
         nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), nn.Dropout()
@@ -234,7 +234,7 @@ def test_inspect_lists_what_the_model_has(lab, small):
     for part in (
         "input float32 rows of [12]",
         "output float32 rows of [5]",
-        "3 element 0.3 6 element 0.3",
+        "3 element 0.3 Dropout 6 element 0.3 Dropout",
         "frozen norms: 1 1",
         "shared arithmetic: 2",
     ):

@@ -134,6 +134,8 @@ DRAWS = {
     "on weights with two lines": bayesian_layer,
     "on folded rows": noise_on_folded_rows,
     "once for all rows": lambda _, x: x * torch.rand(1, 8).expand(x.size(0), -1),
+    "on weights that meet a blank state": lambda m, x: x
+    + torch.ones(x.size(0), 2) @ F.dropout(m.weight),
     "an integer mask": lambda _, x: x * (torch.rand_like(x) > 0.3).int() / 0.7,
     "before a power in place": lambda _, x: F.dropout(x).abs().pow_(0.5),
 }

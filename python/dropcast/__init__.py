@@ -1,6 +1,7 @@
 """Exports PyTorch models with all of their dropout, and runs dropcast on them."""
 
-from dropcast._export import ExportError, export
+from dropcast._errors import ExportError
+from dropcast._export import export
 from dropcast._run import Results, RunError, run
 
 __all__ = ["ExportError", "Results", "RunError", "export", "run"]

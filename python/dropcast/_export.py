@@ -1,27 +1,35 @@
-"""Saves a model with all of its dropout, and nothing else of its training mode."""
+"""Saves a model with every draw of its training mode, and checks the file against the model."""
 
 import contextlib
-import copy
-import dataclasses
+import gc
+import io
+import json
+import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
-from torch.overrides import TorchFunctionMode
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.utils import _pytree as pytree
 
-from dropcast._draws import MeanDraws
+from dropcast import _generators
+from dropcast._errors import ExportError, explained
+from dropcast._modes import Modes
+from dropcast._outputs import agree, plain, shaped_like, tensors_in
+from dropcast._runner import Call, Runner, call_model
+from dropcast._shims import plain_paths, shapes_of_counts
+from dropcast._twin import Bindings, attributes, copy_of, rebind, unwrap
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-
-class ExportError(ValueError):
-    """The model can't be saved in a way that is known to be right."""
+# A larger model is first tried quickly: on two seeds, one row, short dynamic axes, and with
+# cheap stand-ins for its wide products and large masks.
+_LARGE_MODEL = 10_000_000
+_SHORT_LENGTH = 32
 
 
 def export(
@@ -30,154 +38,204 @@ def export(
     path: str | os.PathLike[str],
     *,
     dynamic_axes: Sequence[int] = (),
+    keep_eval: Sequence[str] = (),
 ) -> Path:
     """Writes `model` to `path` as a torch.export file for any batch size, leaving `model` as it is.
 
     `example_inputs` is a tensor, a tuple of positional arguments or a dict of named ones, with the
     rows along axis 0. `dynamic_axes` names other axes whose size may vary, such as 1 for a length.
-    Raises `ExportError` unless the file, with its dropout off, gives what `model.eval()` gives.
+    `keep_eval` has patterns for the modules that are to stay in eval mode.
+
+    Raises `ExportError` unless the file, on the same draws, gives what the model gives in training
+    mode with its norms frozen.
     """
-    call = _two_rows(example_inputs)
-    twin = _copy_of(model)
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), _slow_attention():
-        expected, _ = _observe(twin, call)
-        for name in _modules_to_train(twin, call, expected):
-            twin.get_submodule(name).training = True
-        shapes = torch.export.ShapesCollection()
-        for tensor in _tensors(call):
-            axes = [axis for axis in (0, *dynamic_axes) if axis < tensor.dim()]
-            shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
-        with _DistinctDropout():
-            program = torch.export.export(twin, *call, dynamic_shapes=shapes)
-        if not _agree(_observe(program.module(), call)[0], expected):
-            trained = [name or "the model" for name, m in twin.named_modules() if m.training]
-            raise ExportError(
-                "with its dropout off, the exported model differs from eval(). Training mode must "
-                f"switch on dropout alone in: {', '.join(trained) or 'no module'}"
-            )
-    program.example_inputs = None  # They are the user's data, and of no use in the file.
-    path = Path(path)
+    write_model(model, example_inputs, Path(path), dynamic_axes, keep_eval)
+    return Path(path)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """torch.export makes so many objects that looking for garbage among them shows."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
+def write_model(
+    model: nn.Module,
+    example_inputs: Any,
+    path: Path,
+    dynamic_axes: Sequence[int],
+    keep_eval: Sequence[str] = (),
+) -> bool:
+    """As `export`. Returns whether any draw reaches the outputs."""
+    model, example = unwrap(model), _as_call(example_inputs)
+    with _generators.preserved(model, tensors_in(example)[0].device), plain_paths():
+        is_large = sum(weight.numel() for weight in model.parameters()) > _LARGE_MODEL
+        try:
+            program, modes = _checked_program(model, example, dynamic_axes, keep_eval, is_large)
+        except ExportError:
+            if not is_large:
+                raise
+            program, modes = _checked_program(model, example, dynamic_axes, keep_eval, False)
+    _tidy(program)
+    kept = [{"module": name, "why": why} for name, why in modes.kept.items()]
+    notes = json.dumps({"training_rates": True, "kept_in_eval": kept})
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, "model.pt2")
-        torch.export.save(program, draft, extra_files={"dropcast.json": '{"training_rates": true}'})
+        with explained(
+            "the graph can't be saved", "Build the model from PyTorch's own tensors and operations"
+        ):
+            torch.export.save(program, draft, extra_files={"dropcast.json": notes})
         draft.replace(path)
-    return path
+    return bool(modes.sampling.draws)
 
 
-class _DistinctDropout(TorchFunctionMode):
-    """Dropout that is off returns its very input, whose later uses export would then misrecord."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if "dropout" in name and args and not name.endswith("_") and not kwargs.get("inplace"):
-            args = (args[0].clone(), *args[1:])
-        return func(*args, **kwargs)
-
-
-def _two_rows(inputs: Any) -> Call:
-    """Export takes a size of 1 to be fixed, and more rows than two only cost time."""
+def _as_call(inputs: Any) -> Call:
     if isinstance(inputs, Mapping):
         call: Call = ((), dict(inputs))
     else:
         call = (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
-    sizes = {len(tensor) if tensor.dim() else 0 for tensor in _tensors(call)}
+    sizes = {len(tensor) if tensor.dim() else 0 for tensor in tensors_in(call)}
     if len(sizes) != 1 or 0 in sizes:
-        raise ExportError("the example inputs must be tensors with the same rows along axis 0")
-    picked: Call = pytree.tree_map_only(Tensor, lambda x: x.detach()[[0, -1]], call)
+        raise ExportError(
+            "the example inputs must be tensors with the same rows along axis 0. Keep any other "
+            "tensor in the model, as a buffer"
+        )
+    return call
+
+
+def _pick_rows(example: Call, rows: list[int], short_axes: Sequence[int] = ()) -> Call:
+    def pick(tensor: Tensor) -> Tensor:
+        for axis in (axis for axis in short_axes if 0 < axis < tensor.dim()):
+            tensor = tensor.narrow(axis, 0, min(tensor.shape[axis], _SHORT_LENGTH))
+        return tensor.detach()[[row % len(tensor) for row in rows]]
+
+    picked: Call = pytree.tree_map_only(Tensor, pick, example)
     return picked
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _copy_of(model: nn.Module) -> nn.Module:
-    """A copy in eval mode that shares the parameters and returns plain containers."""
-    model = getattr(model, "_orig_mod", model)
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        model = model.module
-    if isinstance(model, torch.jit.ScriptModule):
-        raise ExportError("dropcast reads TorchScript as it is: save this model with its save()")
-    shared: dict[int, Any] = {id(parameter): parameter for parameter in model.parameters()}
-    for module in model.modules():
-        for value in vars(module).values():
-            if isinstance(value, Tensor) and not value.is_leaf:
-                shared[id(value)] = value.detach()
-    twin = copy.deepcopy(model, shared)
-    for module in twin.modules():
-        module.training = False
-        if hasattr(getattr(module, "config", None), "use_cache"):
-            module.config.use_cache = False  # type: ignore[union-attr]
-    twin.register_forward_hook(lambda _module, _args, output: _plain(output))
-    return twin
-
-
-def _plain(output: Any) -> Any:
-    if isinstance(output, Mapping):
-        return {str(key): _plain(value) for key, value in output.items() if value is not None}
-    if dataclasses.is_dataclass(output):
-        return _plain(
-            {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
-        )
-    if hasattr(output, "_asdict"):
-        return _plain(output._asdict())
-    return tuple(map(_plain, output)) if isinstance(output, tuple | list) else output
+def _checked_program(
+    model: nn.Module,
+    example: Call,
+    dynamic_axes: Sequence[int],
+    keep_eval: Sequence[str],
+    is_quick: bool,
+) -> tuple[ExportedProgram, Modes]:
+    # Export takes a size of 1 to be fixed, and more rows than two only cost time.
+    recorded = _pick_rows(example, [0, -1])
+    if is_quick:
+        calls = [_pick_rows(example, [row], dynamic_axes) for row in (0, -1)]
+    else:
+        calls = [recorded, *(_pick_rows(example, [row, row + 1, 0]) for row in range(3))]
+    runner = Runner(model, copy_of(model))
+    runner.flow.cuts_corners = is_quick
+    modes = Modes(runner, calls[0], keep_eval, is_quick)
+    program = _record(runner, modes, recorded, dynamic_axes)
+    if is_quick or not _has_fixed_batch(program):
+        _check(program, runner, modes, calls)
+    else:
+        _check(program, runner, modes, [recorded] * len(calls))
+        modes.check_other_batch(_pick_rows(example, [0, -1, 0]))
+    return program, modes
 
 
 @contextlib.contextmanager
-def _slow_attention() -> Iterator[None]:
-    """PyTorch's fast path for transformers has no dropout in it."""
-    was_enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
+def _quietly() -> Iterator[None]:
+    """torch.export prints whole graphs when it fails."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
     try:
-        yield
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(was_enabled)
+        logging.disable(level)
 
 
-def _observe(model: nn.Module, call: Call) -> tuple[list[Tensor], MeanDraws]:
-    args, kwargs = pytree.tree_map_only(Tensor, Tensor.clone, call)
-    with MeanDraws(model.named_modules()) as draws:
-        return _tensors(model(*args, **kwargs)), draws
+def _record(
+    runner: Runner, modes: Modes, call: Call, dynamic_axes: Sequence[int]
+) -> ExportedProgram:
+    """The recorded call changes nothing in the model, and returns eval()'s outputs alone."""
+    modules, run, bindings = runner.modules, modes.sampling.run, []
+
+    def before(*_: object) -> None:
+        bindings.append(Bindings({modules[name] for name, _ in run.changes}))
+        copies: dict[int, Tensor] = {}
+        for name, key in run.overwritten:
+            tensor = dict(attributes(modules[name]))[key]
+            rebind(modules[name], key, copies.setdefault(id(tensor), tensor.clone()))
+
+    def after(_module: object, _args: object, output: Any) -> Any:
+        bindings.pop().restore()
+        tensors = tensors_in(plain(output))
+        return shaped_like(modes.evaluation.output, [tensors[i] for i in modes.sampling.places])
+
+    shapes = torch.export.ShapesCollection()
+    for tensor in tensors_in(call):
+        axes = [axis for axis in (0, *dynamic_axes) if axis < tensor.dim()]
+        shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
+    remedy = "Write that line with PyTorch's operations on whole tensors"
+    with (
+        runner.twin.register_forward_pre_hook(before, prepend=True),
+        runner.twin.register_forward_hook(after),
+        explained("torch.export can't record the model", remedy),
+        _quietly(),
+        shapes_of_counts(),
+        runner.shims.applied(),
+    ):
+        arguments = (runner.twin, *call)
+        program: ExportedProgram = call_model(
+            torch.export.export, (arguments, {"dynamic_shapes": shapes})
+        )
+    return program
 
 
-def _agree(actual: list[Tensor], expected: list[Tensor]) -> bool:
-    def close(a: Tensor, b: Tensor) -> bool:
-        tolerance = 1e-4 if b.element_size() > 2 else 5e-2
-        a, b = a.double().nan_to_num(0, 0, 0), b.double().nan_to_num(0, 0, 0)
-        return a.shape == b.shape and bool((a - b).norm() <= tolerance * b.norm())
-
-    return len(actual) == len(expected) and all(map(close, actual, expected))
-
-
-def _in_training(model: nn.Module, names: set[str]) -> nn.Module:
-    """A copy, since a pass in training mode may change the model's buffers."""
-    twin = _copy_of(model)
-    for name in names:
-        twin.get_submodule(name).training = True
-    return twin
+def _has_fixed_batch(program: ExportedProgram) -> bool:
+    values = [
+        node.meta["val"]
+        for node in program.graph.nodes
+        if node.name in program.graph_signature.user_inputs
+    ]
+    return is_concrete_int(tensors_in(values)[0].shape[0])
 
 
-def _modules_to_train(model: nn.Module, call: Call, expected: list[Tensor]) -> set[str]:
-    """The fewest modules that must be in training mode for the file to hold all of the dropout."""
-    frozen = (nn.modules.batchnorm._NormBase, parametrize.ParametrizationList)
-    kept = {inner for m in model.modules() if isinstance(m, frozen) for inner in m.modules()}
-    names = {name for name, module in model.named_modules() if module not in kept}
-    _, quiet = _observe(model, call)
-    try:
-        _, loud = _observe(_in_training(model, names), call)
-    except (AssertionError, TypeError, ValueError):  # Some models want targets while training.
-        _, loud = _observe(_in_training(model, names - {""}), call)
-    chosen = {name for name in names if loud.own[name] != quiet.own[name]}
-    # A module may call its dropout only while training. An auxiliary head changes the outputs.
-    for name in sorted(names - chosen):
-        if loud.called[name] != quiet.called[name]:
-            outputs, _ = _observe(_in_training(model, chosen | {name}), call)
-            chosen |= {name} if _agree(outputs, expected) else set()
-    return chosen
+def _check(program: ExportedProgram, runner: Runner, modes: Modes, calls: list[Call]) -> None:
+    """Each call has a seed of its own. The first is the one that the modes were chosen on."""
+    recorded = program.module(check_guards=False)
+    for seed, call in enumerate(calls):
+        expected = modes.sampling.outputs if seed == 0 else modes.outputs_for(call, seed)
+        call = pytree.tree_map_only(Tensor, Tensor.clone, call)
+        runner.flow.begin(seed, tensors_in(call), ())
+        with (
+            explained("the exported graph fails", "Take sizes from the input's shape"),
+            runner.flow,
+        ):
+            actual = tensors_in(call_model(recorded, call))
+        has_all_draws = len(runner.flow.draws_in(actual)[0]) == len(modes.sampling.draws)
+        if not agree(actual, expected) or not has_all_draws:
+            modes.check_repeats()
+            raise ExportError(
+                "on the same draws, the exported graph differs from the model. Some value leaves "
+                "PyTorch on the way, as through .numpy(), .tolist() or an assignment to .data.\n"
+                "Compute it with PyTorch's operations"
+            )
+
+
+def _tidy(program: ExportedProgram) -> None:
+    """Drops the user's data, paths and source lines, and the rate of dropout that is off."""
+    program.example_inputs = None
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            for key in ("stack_trace", "from_node"):
+                node.meta.pop(key, None)
+            schema = getattr(node.target, "_schema", None)
+            names = [argument.name for argument in schema.arguments] if schema else []
+            given = dict(zip(names, node.args, strict=False))
+            for rate in {"p", "dropout"} & given.keys() if given.get("train") is False else ():
+                node.update_arg(names.index(rate), 0.0)

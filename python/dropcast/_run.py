@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
@@ -64,19 +64,25 @@ def run(
     *,
     ranks: int = 1,
     out: str | os.PathLike[str] | None = None,
+    keep_eval: Sequence[str] = (),
     **options: Any,
 ) -> Results:
     """Runs `dropcast run` on `ranks` ranks, with `options` as its options: `samples=100`.
 
     `model` is a module or a saved file. `data` is an array, a tensor or a path, or a dict or tuple
     of them for a model with several inputs; so are `labels` and the other options that take data.
+    `keep_eval` is as for `export`.
     Without `out`, the files last only as long as the returned arrays.
     """
     launcher = _find_launcher()
+    if keep_eval and (
+        isinstance(model, torch.jit.ScriptModule) or not isinstance(model, torch.nn.Module)
+    ):
+        raise ValueError("keep_eval is for a module that is to be exported, not for a saved model")
     with tempfile.TemporaryDirectory(prefix="dropcast-") as scratch:
         if isinstance(model, torch.nn.Module):
             data = _by_name(model, data)
-            model = _save_model(model, data, Path(scratch, "model.pt2"))
+            model = _save_model(model, data, Path(scratch, "model.pt2"), keep_eval)
         keeps_files, out = out is not None, out or Path(scratch, "results")
         command = [str(launcher), "-n", str(ranks), "run", f"--model={model}", f"--out={out}"]
         for name, value in {"input": data, **options}.items():
@@ -111,7 +117,7 @@ def _by_name(model: torch.nn.Module, data: Any) -> Any:
     return dict(zip(names, data, strict=False))
 
 
-def _save_model(model: torch.nn.Module, data: Any, path: Path) -> Path:
+def _save_model(model: torch.nn.Module, data: Any, path: Path, keep_eval: Sequence[str]) -> Path:
     if isinstance(model, torch.jit.ScriptModule):
         model.save(str(path))
         return path
@@ -125,8 +131,9 @@ def _save_model(model: torch.nn.Module, data: Any, path: Path) -> Path:
         return tensor.to(like if tensor.is_floating_point() else like.device)
 
     if isinstance(data, Mapping):
-        return export(model, {name: first_rows(rows) for name, rows in data.items()}, path)
-    return export(model, first_rows(data), path)
+        example = {name: first_rows(rows) for name, rows in data.items()}
+        return export(model, example, path, keep_eval=keep_eval)
+    return export(model, first_rows(data), path, keep_eval=keep_eval)
 
 
 def _save_data(data: Any, stem: Path) -> list[str]:

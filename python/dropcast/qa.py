@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dropcast._draws import MeanDraws
-from dropcast._export import export
+from dropcast._export import write_model
 from dropcast._squad import Question, read_questions
 from dropcast._windows import Windows, cut_windows
 
@@ -82,7 +81,7 @@ def _longest_input(model: Any) -> int:
 
 def _write_job(folder: Path, model: Any, questions: list[Question], windows: Windows) -> None:
     example = {name: torch.tensor(rows[:2]).long() for name, rows in windows.inputs.items()}
-    export(model, example, folder / "model.pt2", dynamic_axes=[1])
+    draws = write_model(model, example, folder / "model.pt2", dynamic_axes=[1])
     for name, rows in {**windows.inputs, "offsets": windows.offsets}.items():
         np.save(folder / f"{name}.npy", rows)
     contexts = {text: i for i, text in enumerate(dict.fromkeys(q.context for q in questions))}
@@ -105,9 +104,7 @@ def _write_job(folder: Path, model: Any, questions: list[Question], windows: Win
     (folder / "questions.json").write_text(json.dumps(content, ensure_ascii=False), "utf-8")
     lines = ["task = qa", "model = model.pt2", "questions = questions.json", "labels = offsets.npy"]
     lines += [f"input = {name}={name}.npy" for name in windows.inputs]
-    with torch.no_grad(), MeanDraws() as draws:
-        model.train()(**{name: rows[:1] for name, rows in example.items()})
-    if not draws.own:
+    if not draws:
         lines += ["# This model has no dropout.", "no-dropout = true"]
     (folder / "job.ini").write_text("\n".join(lines) + "\n", "utf-8")
 

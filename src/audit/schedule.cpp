@@ -9,8 +9,6 @@
 namespace dropcast {
 namespace {
 
-/// A short run has this many rows checked, beside its extremes.
-constexpr int64_t kLeastRows = 4;
 /// The most that are held, or run at once.
 constexpr int64_t kMostRowsAtOnce = 8;
 
@@ -82,7 +80,10 @@ AuditSchedule schedule_audit(const Analysis& model, const Plan& plan, const Audi
       model.runs_alone.empty() ? std::min(model.reference_rows, n_together) : 1;
   const auto affordable =
       static_cast<int64_t>(std::min(rows_per_run / static_cast<double>(n_filled), 1e15));
-  const int64_t stride = std::clamp<int64_t>(affordable, 1, ceil_div(work.n_rows, kLeastRows));
+  // However short the run, each half of it has a row checked, and each eighth if that takes no
+  // time.
+  const int64_t n_least = run_s < 0.01 ? 8 : 2;
+  const int64_t stride = std::clamp<int64_t>(affordable, 1, ceil_div(work.n_rows, n_least));
   return {stride, std::max<int64_t>(stride * n_together / work.step_rows, 1), samples};
 }
 

@@ -38,7 +38,7 @@ std::vector<Choices> list_trials(const Graph& graph, const Lifter& lifter, const
       trials.back()[position] = option;
       if (!option) none[position] = option;
     }
-    all[position] = found->second[found->second[0] ? 0 : 1];
+    if (graph.nodes[position].site) all[position] = found->second[found->second[0] ? 0 : 1];
   }
   if (!trials.empty()) trials.insert(trials.end(), {none, all});
   return trials;

@@ -51,8 +51,12 @@ Lifter::Lifter(const Graph& graph, int64_t n_rows, const SiteShapes& other_batch
       choices_(choices),
       device_(device),
       verdicts_(graph.n_values()),
+      holds_data_(graph.n_values()),
       result_{{}, graph.without_nodes()} {
-  for (const ValueId input : graph.inputs) graph_.types[input] = lifted_type(input, {});
+  for (const ValueId input : graph.inputs) {
+    graph_.types[input] = lifted_type(input, {});
+    holds_data_[input] = true;
+  }
   for (; position_ < graph.nodes.size(); ++position_) visit(graph.nodes[position_]);
   finish();
 }
@@ -82,7 +86,15 @@ void Lifter::visit(const Node& node) {
                                               at::device(device_).dtype(type.dtype))};
     return;
   }
-  if (verdict.kind == Verdict::kSeparate) verdict = {lift(node), position_};
+  const bool holds_data =
+      std::ranges::any_of(content_inputs(node), [&](ValueId value) { return holds_data_[value]; });
+  for (const ValueId value : node.outputs) holds_data_[value] = holds_data;
+  if (verdict.kind == Verdict::kSeparate) {
+    verdict = {lift(node), position_};
+    // A mask that is scaled by its own sum, as DropBlock's is, takes nothing from another row's
+    // data.
+    if (verdict.kind == Verdict::kMixed && !holds_data) verdict.kind = Verdict::kUnknown;
+  }
   if (verdict.kind != Verdict::kSeparate) {
     for (const ValueId value : node.outputs) verdicts_[value] = verdict;
   }
@@ -108,20 +120,24 @@ Verdict::Kind Lifter::lift(const Node& node) {
   return node.site ? Verdict::kUnknown : lift_by_row(node);
 }
 
-// The first is taken unless another is chosen. An op that draws on constants must find them the
-// same for each row, and one that expands can make rows only where it broadcasts.
-std::vector<std::optional<Layout>> Lifter::list_options(const Node& node) const {
+// The first is taken unless another is chosen. The rows may lie where each operand is broadcast, or
+// is a constant that turns out to be the same for each row.
+std::vector<std::optional<Layout>> Lifter::list_options(const Node& node,
+                                                        const Signature& signature) const {
   const Shape& shape = source_.type(node).shape;
   const auto other = node.site ? other_batch_.find(node.site->stream.site) : other_batch_.end();
   const bool is_settled = other != other_batch_.end() && other->second.size() == shape.size();
   std::vector<std::optional<Layout>> options;
   if (!is_settled || other->second == shape) options.emplace_back();
+  const std::vector<ValueId> inputs = node.inputs();
   for (int64_t axis = std::ssize(shape); axis-- > 0;) {
-    const Shape& given = source_.type(node.args[0]).shape;
-    const int64_t own_axis = axis - std::ssize(shape) + std::ssize(given);
-    if (is_settled ? other->second[axis] == shape[axis]
-                   : !node.site && own_axis >= 0 && given[own_axis] > 1)
-      continue;
+    bool is_possible = true;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const auto own = find_label(signature.inputs[i], signature.outputs[0][axis]);
+      is_possible &=
+          !own || source_.types[inputs[i]].shape[*own] == 1 || graph_.weights.contains(inputs[i]);
+    }
+    if (is_settled ? other->second[axis] == shape[axis] : !is_possible) continue;
     for (const Layout layout : possible_layouts(shape, axis, n_rows_)) {
       const bool is_likely = node.site && axis < 3 && shape[axis] == n_rows_ &&
                              common_part(weight_of(graph_, node.args[0]), layout).defined();
@@ -132,9 +148,10 @@ std::vector<std::optional<Layout>> Lifter::list_options(const Node& node) const 
 }
 
 Verdict::Kind Lifter::lift_without_rows(const Node& node) {
+  const auto signature = signature_of(source_, node);
   std::optional<Layout> rows;
-  if (node.site || node.is("expand")) {
-    const auto& options = options_[position_] = list_options(node);
+  if (signature) {
+    const auto& options = options_[position_] = list_options(node, *signature);
     if (options.empty()) return Verdict::kUnknown;
     rows = choices_.contains(position_) ? choices_.at(position_) : options[0];
   }
@@ -142,10 +159,9 @@ Verdict::Kind Lifter::lift_without_rows(const Node& node) {
     graph_.nodes.push_back(node);
     return Verdict::kSeparate;
   }
-  const Signature signature = *signature_of(source_, node);
-  const int label = signature.outputs[0][rows->axis];
-  return signature.is_parallel(label) ? lift_on_label(node, signature, label, rows->before)
-                                      : Verdict::kMixed;
+  const int label = signature->outputs[0][rows->axis];
+  return signature->is_parallel(label) ? lift_on_label(node, *signature, label, rows->before)
+                                       : Verdict::kMixed;
 }
 
 Verdict::Kind Lifter::lift_reshape(const Node& node) {

@@ -25,7 +25,8 @@ class Lifter {
   void visit(const Node& node);
   Kind lift(const Node& node);
   Kind lift_without_rows(const Node& node);
-  std::vector<std::optional<Layout>> list_options(const Node& node) const;
+  std::vector<std::optional<Layout>> list_options(const Node& node,
+                                                  const Signature& signature) const;
   Kind lift_reshape(const Node& node);
   bool lift_along_rows(const Node& node);
   Kind lift_by_signature(const Node& node, const Signature& signature);
@@ -46,7 +47,9 @@ class Lifter {
   const Choices& choices_;
   at::Device device_;
   size_t position_ = 0;
-  std::vector<Verdict> verdicts_;  ///< For each value of the source.
+  // These two are for each value of the source.
+  std::vector<Verdict> verdicts_;
+  std::vector<bool> holds_data_;  ///< Its content depends on the input's.
   std::map<size_t, std::vector<std::optional<Layout>>> options_;
   LiftedGraph result_;
   Graph& graph_ = result_.graph;

@@ -46,7 +46,8 @@ std::string sites_text(const std::vector<Site>& sites) {
     std::string rate = site.is_dropout() ? fmt::format("{:g}", site.rate) : "-";
     if (site.is_tangled) rate += ", but its uses were lost in eval mode: save with dropcast.export";
     if (site.has_lost_rate) rate = "lost in eval mode: give --attention-dropout";
-    text += fmt::format("  {:<{}}  {:<16}  {}\n", site.name, width, site.kind_text(), rate);
+    text += fmt::format("  {:<{}}  {:<16}  {:<8}  {}\n", site.name, width, site.kind_text(), rate,
+                        site.module_type);
   }
   return text;
 }
@@ -62,6 +63,9 @@ std::string plan_text(const Analysis& model, const Plan& plan, int64_t n_samples
     text +=
         "  saved in eval mode, so it may have lost others: save with dropcast.export, or give "
         "--sites\n";
+  if (!model.kept_in_eval.empty()) text += "kept in eval mode:\n";
+  for (const auto& [name, why] : model.kept_in_eval)
+    text += fmt::format("  {}  {}\n", name.empty() ? "(the model)" : name, why);
   text += fmt::format("frozen norms: {}\n", model.frozen_norms.size());
   for (const std::string& name : model.frozen_norms) text += fmt::format("  {}\n", name);
   const auto [shared, sampled] = model.dense_flops;

@@ -98,6 +98,7 @@ Json describe_placement(const Placement& placement) {
 Json describe_sites(const std::vector<Site>& sites) {
   return collect(sites, [](const Site& site) {
     return Json{{"name", site.name},
+                {"class", site.module_type},
                 {"kind", site.kind_text()},
                 {"rate", site.is_dropout() ? Json(site.rate) : Json()},
                 {"number", site.stream.site}};
@@ -137,6 +138,10 @@ Json publish_results(const Setup& setup, ArrayStore& store, const Json& ranks,
                   {"model_format", setup.model_format},
                   {"sites", describe_sites(sites)},
                   {"frozen_norms", setup.model.frozen_norms},
+                  {"kept_in_eval", collect(setup.model.kept_in_eval,
+                                           [](const KeptModule& kept) {
+                                             return Json{{"module", kept.name}, {"why", kept.why}};
+                                           })},
                   {"transport", setup.transport->name()},
                   {"work", describe_work(setup)},
                   {"audit", describe_audit(setup, ranks)},

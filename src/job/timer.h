@@ -3,6 +3,8 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <ctime>
+#include <optional>
 
 #include "gpu/gpu.h"
 
@@ -22,6 +24,13 @@ class Stopwatch {
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
 };
 
+/// The processor time that the calling thread has taken.
+inline double thread_seconds() {
+  timespec time{};
+  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
+}
+
 /// A rank's time by phase. The phases run on different threads, so they overlap.
 class PhaseTimes {
  public:
@@ -30,18 +39,21 @@ class PhaseTimes {
    public:
     Scope(PhaseTimes& times, Phase phase)
         : total_s_(times.seconds_.at(static_cast<size_t>(phase))) {
+      // The audit competes with the computing threads, so its wall time is mostly theirs.
+      if (phase == Phase::kAudit) thread_began_s_ = thread_seconds();
       push_trace_range(kPhaseNames.at(static_cast<size_t>(phase)));
     }
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
     ~Scope() {
-      total_s_ += watch_.seconds();
+      total_s_ += thread_began_s_ ? thread_seconds() - *thread_began_s_ : watch_.seconds();
       pop_trace_range();
     }
 
    private:
     std::atomic<double>& total_s_;
     Stopwatch watch_;
+    std::optional<double> thread_began_s_;
   };
 
   Scope measure(Phase phase) { return {*this, phase}; }

@@ -122,8 +122,11 @@ class ExportFile final : public ModelFile {
     read_inputs(program, weights, nodes);
     nodes.read(program.at("graph_module").at("graph").at("nodes"));
     read_outputs(program.at("graph_module"), nodes);
-    model_.has_training_rates = archive.hasRecord("extra/dropcast.json");
-    if (!model_.has_training_rates) model_.tangled_ops = kDropoutOps;
+    if (archive.hasRecord("extra/dropcast.json")) {
+      read_notes(read_json(archive, "extra/dropcast.json"));
+    } else {
+      model_.tangled_ops = kDropoutOps;
+    }
     if (version_.starts_with("2.10.") || version_.starts_with("2.11."))
       model_.tangled_ops.erase("dropout");
   }
@@ -137,6 +140,13 @@ class ExportFile final : public ModelFile {
   Model model(const Tensors& /*examples*/) const override { return model_; }
 
  private:
+  void read_notes(const json& notes) {
+    model_.is_our_export = true;
+    model_.has_training_rates = true;
+    for (const json& kept : notes.value("kept_in_eval", json::array()))
+      model_.kept_in_eval.push_back({kept.at("module"), kept.at("why")});
+  }
+
   void read_inputs(const json& program, WeightStore& weights, ExportNodes& nodes) {
     for (const json& spec : program.at("graph_module").at("signature").at("input_specs")) {
       const auto& [kind, content] = Tagged(spec);

@@ -39,12 +39,20 @@ struct InputSpec {
 inline const std::set<std::string> kDropoutOps = {"dropout", "feature_dropout", "alpha_dropout",
                                                   "feature_alpha_dropout"};
 
+/// A module that may draw while training, and that `dropcast.export` has left in eval mode.
+struct KeptModule {
+  std::string name;
+  std::string why;
+};
+
 struct Model {
   Graph graph;
   std::vector<std::string> output_names;  ///< One for each of `graph.outputs`.
   std::vector<ValueId> unwanted_outputs;  ///< Those that the user has left out.
   /// Whether the graph is known to hold every draw of training mode, at its rate.
   bool has_training_rates = false;
+  bool is_our_export = false;
+  std::vector<KeptModule> kept_in_eval;
   /// Whether the file says that its module was in eval mode when it was saved.
   bool is_flagged_as_eval = false;
   /// The ops after which, if they were off, the file confuses their result with their input.

@@ -15,7 +15,7 @@ enum class SiteKind : uint8_t {
   kChannelAlpha,
   kAttention,
   kRecurrent,
-  kDepth,
+  kByHand,
   kUniform,
   kNormal,
 };
@@ -40,6 +40,8 @@ struct Site {
   /// Saved while off, so it is not known which of the nodes after it read its input instead.
   bool is_tangled = false;
   bool is_augmentation = false;
+  std::string module_type;  ///< The class of the module that draws, if that is not the model's.
+  std::string true_kind;    ///< For users, where `kind` says only how it is drawn.
 
   /// Whether this is some kind of dropout, which has a rate and can be turned off.
   bool is_dropout() const { return kind != SiteKind::kUniform && kind != SiteKind::kNormal; }
@@ -52,10 +54,11 @@ struct Site {
     return is_dropout() && !masks_channels() && kind != SiteKind::kAlpha;
   }
   std::string kind_text() const {
-    static constexpr std::array kTexts = {"element",          "channel",   "alpha",
-                                          "channel alpha",    "attention", "recurrent",
-                                          "stochastic depth", "uniform",   "normal"};
-    return is_augmentation ? "augmentation" : kTexts.at(static_cast<size_t>(kind));
+    static constexpr std::array kTexts = {"element",       "channel",   "alpha",
+                                          "channel alpha", "attention", "recurrent",
+                                          "by hand",       "uniform",   "normal"};
+    if (!true_kind.empty()) return true_kind;
+    return kTexts.at(static_cast<size_t>(kind));
   }
 };
 

@@ -15,7 +15,8 @@ constexpr std::array<std::pair<Family, const char*>, 8> kFamilies{{
      "rrelu square pow floor_divide true_divide divide multiply subtract rsub "
      "negative absolute clip clamp __and__ __or__ __xor__ isinf isfinite isneginf isposinf isclose "
      "special_expit special_logit special_erf special_erfc special_entr special_ndtr special_ndtri "
-     "nan_to_num _prelu_kernel polar complex real imag dropcast::site"},
+     "nan_to_num _prelu_kernel polar complex real imag dropcast::site "
+     "dropcast::counts dropcast::integers"},
     {Family::kReshape,
      "reshape reshape_as view_copy flatten unflatten ravel squeeze unsqueeze atleast_1d"},
     {Family::kPermute, "permute transpose t movedim moveaxis swapaxes swapdims mT numpy_T"},

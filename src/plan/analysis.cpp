@@ -119,6 +119,7 @@ Analysis conclude(const Finding& found) {
     return at::isReducedFloatingType(canonical.type(node).dtype);
   });
   analysis.mode = reading.mode;
+  analysis.kept_in_eval = reading.kept_in_eval;
   analysis.frozen_norms = list_frozen_norms(reading.plain);
   return analysis;
 }

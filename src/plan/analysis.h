@@ -35,6 +35,7 @@ struct Analysis {
   std::vector<Site> sites;                 ///< Those that are off included.
   SavedMode mode = SavedMode::kTraining;
   std::vector<std::string> frozen_norms;
+  std::vector<KeptModule> kept_in_eval;
 
   /// Whether turning dropout off gives `eval()`, which it doesn't if there are other draws.
   bool has_plain_pass() const {

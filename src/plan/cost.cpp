@@ -39,6 +39,12 @@ Cost estimate_cost(const Graph& graph) {
   std::vector<int64_t> n_bytes = collect(graph.types, &Type::n_bytes);
   for (const auto& entry : graph.weights)
     cost.weight_bytes += std::exchange(n_bytes[entry.first], 0);
+  // A value without rows, such as a weight with its noise, is made once for a tile.
+  for (const Node& node : graph.nodes) {
+    for (const ValueId value : node.outputs) {
+      if (!graph.types[value].rows) cost.weight_bytes += std::exchange(n_bytes[value], 0);
+    }
+  }
   // All samples of a tile share what it gets from the shared part.
   if (std::ranges::any_of(graph.nodes, [](const Node& node) { return node.site.has_value(); })) {
     for (const ValueId input : graph.inputs) n_bytes[input] = 0;
@@ -47,7 +53,7 @@ Cost estimate_cost(const Graph& graph) {
   for (const ValueId input : graph.inputs) live_bytes += n_bytes[input];
   const Lifetimes lifetimes = find_lifetimes(graph);
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
-    cost.flops += node_flops(graph, graph.nodes[i]);
+    if (graph.type(graph.nodes[i]).rows) cost.flops += node_flops(graph, graph.nodes[i]);
     for (const ValueId value : graph.nodes[i].outputs) live_bytes += n_bytes[value];
     cost.peak_bytes = std::max(cost.peak_bytes, live_bytes);
     for (const ValueId value : lifetimes[i]) live_bytes -= n_bytes[value];

@@ -8,6 +8,7 @@
 #include "model/edit.h"
 #include "model/frame.h"
 #include "plan/observer.h"
+#include "sites/hand_masks.h"
 #include "sites/norms.h"
 #include "sites/preprocess.h"
 #include "support/errors.h"
@@ -45,13 +46,21 @@ Reading read_model(const ModelFile& file, const Tensors& examples, int64_t n_row
   Model model = preprocess(keep_output(file.model(batch_of(examples, n_rows)), request.output),
                            rows[0], request.augment, request.undoes_geometry);
   model.graph = normalise(model.graph);
-  const SitedGraph sited = choose_sites(model, request.sites);
+  SitedGraph sited = choose_sites(model, request.sites);
   const Graph plain = prune(freeze_norms(sited.graph));
   const SpecialGraph special = specialise(plain, rows);
   Graph canonical = canonicalise(remove_mutation(special), rows[0].device());
+  for (Node& node : canonical.nodes) {
+    if (!node.site || node.site->kind != SiteKind::kByHand) continue;
+    node.site->true_kind = describe_hand_mask(canonical, node, n_rows);
+    const auto has_number = [&](const Site& site) {
+      return site.stream.site == node.site->stream.site;
+    };
+    std::ranges::find_if(sited.sites, has_number)->true_kind = node.site->true_kind;
+  }
   if (special.reads_data.empty()) canonical = observed("canonicalise", std::move(canonical));
   return {rows,  model.output_names,   find_saved_mode(model), sited.sites,
-          plain, std::move(canonical), special.reads_data};
+          plain, std::move(canonical), special.reads_data,     model.kept_in_eval};
 }
 
 void check_against_evaluation(const ModelFile& file, const Tensors& examples, int64_t n_rows) {

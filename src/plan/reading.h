@@ -26,6 +26,7 @@ struct Reading {
   Graph plain;
   Graph canonical;
   std::string reads_data;  ///< As in `SpecialGraph`.
+  std::vector<KeptModule> kept_in_eval;
 
   int64_t n_rows() const { return rows[0].size(0); }
 };

@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 
 #include "gpu/launch.h"
+#include "random/counts.h"
 
 namespace dropcast {
 namespace {
@@ -42,6 +43,8 @@ void drop_on_gpu(const Draw& draw, const Drop& drop, c10::ScalarType dtype, cons
 void uniform_on_gpu(const Draw& draw, float* output) {
   launch<Solo>(draw.n_items(), UniformWork{draw, output});
 }
+
+void counts_on_gpu(const CountWork& work, int64_t n_items) { launch<Solo>(n_items, work); }
 
 void softmax_drop_on_gpu(const Draw& draw, const Drop& drop, const Softmax& softmax,
                          c10::ScalarType dtype, const void* input, void* output) {

@@ -122,6 +122,7 @@ Graph add_sites(const Graph& graph, const NamedRate& added) {
                                   SiteKind::kElement,
                                   added.rate,
                                   {kFirstAddedSite + node.output(), {}}};
+      edited.nodes.back().site->module_type = module.type;
     }
     edited.nodes.push_back(node);
     substitute(edited.nodes.back(), dropped);
@@ -180,7 +181,9 @@ SitedGraph choose_sites(Model model, const SiteSettings& settings) {
     site.rate = on.contains(site.stream.site) ? on[site.stream.site].rate : 0;
     return site;
   });
-  return {prune(bind_sites(placed, on)), sites};
+  SitedGraph sited{prune(bind_sites(placed, on)), sites};
+  refuse_other_draws(sited.graph);
+  return sited;
 }
 
 void check_sites(const std::vector<Site>& sites, SavedMode mode, const SiteSettings& settings) {
@@ -189,9 +192,12 @@ void check_sites(const std::vector<Site>& sites, SavedMode mode, const SiteSetti
                            [](const Site& site) { return site.is_on() || site.has_lost_rate; })) {
     refuse(
         "no dropout with a rate above 0 reaches the model's output, so every sample would be "
-        "the same and the model would look certain. If it has dropout, save it with "
-        "dropcast.export: decomposing, freezing and tracing can delete it. Otherwise use "
-        "--add-dropout MODULE=P, or --no-dropout for one plain pass");
+        "the same and the model would look certain. {} --add-dropout MODULE=P, or --no-dropout for "
+        "one plain pass",
+        mode == SavedMode::kOurExport
+            ? "Use"
+            : "If it has dropout, save it with dropcast.export: decomposing, freezing and tracing "
+              "can delete it. Otherwise use");
   }
   if (mode == SavedMode::kEvaluation && settings.only.empty()) {
     refuse(

@@ -89,7 +89,7 @@ bool place_depth(SitePlacer& placer, const Node& node, Graph& result) {
           ? result.append(node, aten_op("ones"), {node.arg("size"), node.arg("dtype")})
           : result.append(node, aten_op("ones_like"),
                           {node.args[0], node.find_arg("dtype") ? node.arg("dtype") : Operand()});
-  const Site site = placer.next(node, SiteKind::kDepth, 1 - mask->keep);
+  const Site site = placer.next(node, SiteKind::kByHand, 1 - mask->keep);
   return yield_result(result, node, append_site(result, node, site, ones));
 }
 

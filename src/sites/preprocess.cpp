@@ -25,6 +25,7 @@ Operand append_draws(Graph& graph, const Transform& transform, uint32_t index,
             0,
             {kFirstTransformSite + index, {}}};
   site.is_augmentation = true;
+  site.true_kind = "augmentation";
   const Node name = origin(site.name);
   if (transform.n_draws() == 0) return append_site(graph, name, site, images);
   return append_site(graph, name, site,

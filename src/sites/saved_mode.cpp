@@ -41,6 +41,7 @@ bool may_return_its_input(const Model& model, const Node& node) {
 }  // namespace
 
 SavedMode find_saved_mode(const Model& model) {
+  if (model.is_our_export) return SavedMode::kOurExport;
   if (model.has_training_rates) return SavedMode::kTraining;
   const auto any_node = [&](const auto& test) {
     return std::ranges::any_of(model.graph.nodes, test);

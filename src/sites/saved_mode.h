@@ -12,6 +12,7 @@ enum class SavedMode : uint8_t {
   /// Nothing shows eval mode, and nothing but dropout shows train mode.
   kDropoutTraining,
   kTraining,
+  kOurExport,
 };
 
 SavedMode find_saved_mode(const Model& model);

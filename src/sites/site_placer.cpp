@@ -21,7 +21,9 @@ void refuse_if_random(const Node& node) {
         "or trace it in train mode",
         node.label());
   }
-  if (!node.op->has_tag(at::Tag::nondeterministic_seeded)) return;
+  if (!node.op->has_tag(at::Tag::nondeterministic_seeded) ||
+      node.is("scaled_dot_product_attention"))
+    return;
   const bool is_off = node.number_arg("train") == 0 || node.number_arg("training") == 0;
   if (node.find_arg("dropout_p") || node.number_arg("dropout") > 0) {
     refuse("{} is a fused operation that hides its dropout. Save the model with dropcast.export",
@@ -44,18 +46,21 @@ SitePlacer::SitePlacer(const Model& model, SiteChoice choose)
       choose_(std::move(choose)) {}
 
 bool SitePlacer::trusts_zero_rate(const Node& node) const {
-  return mode_ == SavedMode::kTraining ||
+  return mode_ >= SavedMode::kTraining ||
          (mode_ == SavedMode::kDropoutTraining && node.is_written_without_rate);
 }
 
 Site SitePlacer::next(const Node& node, SiteKind kind, double rate, bool has_lost_rate,
-                      const std::string& suffix) {
+                      const std::string& suffix, const std::string& true_kind) {
   return choose_({site_name(node) + suffix,
                   kind,
                   rate,
                   {n_sites_++, {}},
                   has_lost_rate,
-                  is_tangled_[node.output()]});
+                  is_tangled_[node.output()],
+                  false,
+                  node.scopes.empty() ? "" : node.scopes.back().type,
+                  true_kind});
 }
 
 bool yield_result(Graph& graph, const Node& node, const Operand& value) {
@@ -74,6 +79,10 @@ double rate_argument(const Node& node, std::string_view arg_name) {
   return *rate;
 }
 
+void refuse_other_draws(const Graph& graph) {
+  std::ranges::for_each(graph.nodes, refuse_if_random);
+}
+
 Graph place_sites(const Model& model, const SiteChoice& choose) {
   SitePlacer placer(model, choose);
   return rewrite(model.graph, [&](const Node& node, Graph& result) {
@@ -82,7 +91,6 @@ Graph place_sites(const Model& model, const SiteChoice& choose) {
          {place_dropout, place_attention, place_recurrent, place_depth, place_draw}) {
       if (rule(placer, node, result)) return true;
     }
-    refuse_if_random(node);
     return false;
   });
 }

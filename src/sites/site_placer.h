@@ -24,7 +24,7 @@ class SitePlacer {
 
   /// Numbers the next site, whether it is on or not, and returns it as chosen.
   Site next(const Node& node, SiteKind kind, double rate, bool has_lost_rate = false,
-            const std::string& suffix = "");
+            const std::string& suffix = "", const std::string& true_kind = "");
 
   /// Later in the walk, `node` passes its first argument on.
   void bypass(const Node& node) { bypassed_.insert(&node); }
@@ -51,7 +51,10 @@ bool place_recurrent(SitePlacer& placer, const Node& node, Graph& result);
 bool place_depth(SitePlacer& placer, const Node& node, Graph& result);
 bool place_draw(SitePlacer& placer, const Node& node, Graph& result);
 
-/// Puts every random operation under our seed, or refuses it by name.
+/// Refuses by name a random operation that is still there once the sites are placed.
+void refuse_other_draws(const Graph& graph);
+
+/// Puts the random operations under our seed.
 Graph place_sites(const Model& model, const SiteChoice& choose);
 
 }  // namespace dropcast
