@@ -135,6 +135,10 @@ def test_the_outputs_are_those_of_eval(lab):
     check(lab, model, lambda x: body.train()(x).softmax(1))
 
 
+def test_a_last_dropout_that_is_always_on(lab):
+    check(lab, Function(lambda m, x: F.dropout(m.layer(x)), layer=nn.Linear(6, 3)))
+
+
 def test_a_norm_of_the_users_own_is_frozen(lab):
     norm = Function(
         lambda m, h: F.batch_norm(h, m.mean, m.variance, training=m.training),

@@ -65,6 +65,8 @@ SEPARATE = {
     "without a rule": lambda _, h: torch.linalg.matrix_exp(h / 4) + torch.cdist(h, h.flip(1) + 9),
     "squeezed": lambda _, h: h.mean(1, keepdim=True).squeeze().view(-1, 4),
     "sizes from data": lambda _, h: torch.zeros_like(h).masked_scatter(h > 0, h[h > 0] * 2),
+    "in bags": lambda _, h: F.embedding_bag((h[:, 0] > 0).long(), torch.arange(6.0).view(2, 3)),
+    "repeated unevenly": lambda _, h: h.repeat_interleave(torch.tensor([1, 0, 3, 2]), 1),
     "shaped like one row": lambda _, h: h + torch.ones_like(h[0]),
 }
 

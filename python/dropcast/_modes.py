@@ -111,7 +111,7 @@ class Modes:
         for name, module in self._modules.items():
             if isinstance(module, nn.modules.batchnorm._NormBase):
                 module.training = False
-            if type(module).forward.__module__.startswith("transformers."):
+            if str(type(module).forward.__module__).startswith("transformers."):
                 self._leave_out_tricks(name, module)
         for pattern in [keep_eval] if isinstance(keep_eval, str) else keep_eval:
             self._keep(pattern)
@@ -336,7 +336,7 @@ class Modes:
             self.sampling.places, tensors_in(self.evaluation.output), strict=True
         ):
             output = tensors_in(run.output)[place]
-            if not any(self._runner.flow.draws_in([output])) and not agree([output], [expected]):
+            if not any(self._runner.flow.draws_in([output, expected])) and not agree([output], [expected]):
                 raise ExportError(
                     "with its dropout off, the model's output in training mode differs from "
                     "eval()'s, as when only one of them ends in a softmax.\nReturn the same in "

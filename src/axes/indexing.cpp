@@ -5,6 +5,7 @@
 #include "axes/signature.h"
 #include "canonical/canonical.h"
 #include "model/edit.h"
+#include "model/traits.h"
 
 namespace dropcast {
 namespace {
@@ -44,7 +45,7 @@ std::optional<Signature> picking_signature(const Graph& graph, const Node& node)
   int64_t n_index_axes = 0;
   for (int64_t axis = 0; axis < std::ssize(indices); ++axis) {
     const Type& index = graph.type(indices[axis]);
-    if (index.dtype == at::kBool || index.dtype == at::kByte) return std::nullopt;
+    if (is_flags(index)) return std::nullopt;
     if (index.is_tensor()) indexed.push_back(axis);
     n_index_axes = std::max(n_index_axes, index.rank());
   }

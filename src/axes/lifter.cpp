@@ -106,7 +106,9 @@ void Lifter::visit(const Node& node) {
 
 Verdict::Kind Lifter::lift(const Node& node) {
   if (fold_constant(graph_, node, device_)) return Verdict::kSeparate;
-  if (shapes_by_content(source_, node) || node.op->name.starts_with("as_strided"))
+  const auto is_weight = [&](ValueId value) { return graph_.weights.contains(value); };
+  if (!std::ranges::all_of(shaping_inputs(source_, node), is_weight) ||
+      node.op->name.starts_with("as_strided"))
     return Verdict::kUnknown;
   if (std::ranges::none_of(node.inputs(),
                            [&](ValueId value) { return rows_of(value).has_value(); }))

@@ -96,7 +96,8 @@ Probe probe(const Graph& graph, const Node& node, int64_t n_rows, at::Device dev
       if (!all[i].defined() || all[i].dim() != alone[0][i].dim()) return {};
       const Tensors rows = collect(alone, [i](const Tensors& results) { return results[i]; });
       const std::vector<Layout> layouts = find_layouts(all[i], rows);
-      if (layouts.empty()) return {{}, true};
+      // A result that does not grow with the rows may have the batch size in a constant.
+      if (layouts.empty()) return {{}, all[i].numel() == n_most * rows[0].numel()};
       if (layouts.size() > 1 || find_layouts(fewer[i], {rows.begin(), rows.end() - 1}) != layouts)
         return {};
       result.layouts.push_back(layouts[0]);

@@ -42,10 +42,6 @@ std::optional<Operand> pointwise_form(Graph& graph, const Node& node) {
   return graph.append(node, node.op, args, type);
 }
 
-bool is_flag_index(const Graph& graph, const Operand& index) {
-  return graph.type(index).dtype == at::kBool || graph.type(index).dtype == at::kByte;
-}
-
 /// `x[mask] = value`, where all chosen places get the same.
 std::optional<Operand> masked_write_form(Graph& graph, const Node& node) {
   if (!node.is("index_put") || node.number_arg("accumulate") != 0) return std::nullopt;
@@ -80,7 +76,7 @@ std::optional<Operand> indexing_form(Graph& graph, const Node& node) {
   indices.clear();
   for (const Operand& index : node.arg("indices").items) {
     const at::Tensor constant = weight_of(graph, index);
-    if (!constant.defined() || !is_flag_index(graph, index)) {
+    if (!constant.defined() || !is_flags(graph.type(index))) {
       indices.push_back(index);
       continue;
     }

@@ -63,11 +63,9 @@ class Specialiser {
   bool reads_data(const Node& node) const {
     const auto varies = [&](ValueId value) { return varies_[value]; };
     const auto is_number = [&](ValueId value) { return frame_[value].isScalar(); };
-    // The indices decide the shape, and not what they pick from.
-    std::vector<ValueId> deciding = content_inputs(node);
-    if (node.is_any({"index", "masked_select"})) deciding.erase(deciding.begin());
-    return std::ranges::any_of(deciding, varies) &&
-           (shapes_by_content(result_.graph, node) || std::ranges::any_of(node.outputs, is_number));
+    return std::ranges::any_of(shaping_inputs(result_.graph, node), varies) ||
+           (std::ranges::any_of(node.outputs, is_number) &&
+            std::ranges::any_of(content_inputs(node), varies));
   }
 
   void visit(Node node) {

@@ -67,18 +67,25 @@ bool is_view(const Node& node) {
   return !results.empty() && results[0].alias_info() != nullptr && !node.is("to");
 }
 
-bool shapes_by_content(const Graph& graph, const Node& node) {
-  if (node.is_any({"argwhere", "nonzero_numpy", "unique", "_pack_padded_sequence"}) ||
-      (node.is("where") && node.args.size() == 1)) {
-    return true;
+std::vector<ValueId> shaping_inputs(const Graph& graph, const Node& node) {
+  std::vector<ValueId> values = node.inputs();
+  if (node.is_any({"argwhere", "nonzero_numpy", "unique"}) ||
+      (node.is("where") && node.args.size() == 1))
+    return values;
+  for (const char* name : {"repeats", "lengths", "mask"}) {
+    const bool shapes =
+        node.is_any({"repeat_interleave", "_pack_padded_sequence", "masked_select"}) &&
+        node.find_arg(name);
+    if (shapes)
+      return node.arg(name).is_value() ? std::vector{node.arg(name).value} : std::vector<ValueId>();
   }
-  if (node.is("repeat_interleave")) return graph.type(node.arg("repeats")).is_tensor();
-  if (!node.op->has_tag(at::Tag::dynamic_output_shape)) return false;
-  if (node.is("one_hot")) return node.arg("num_classes").number() == -1;
-  if (!node.is("index")) return true;
-  return std::ranges::any_of(node.arg("indices").items, [&](const Operand& index) {
-    return graph.type(index).dtype == at::kBool || graph.type(index).dtype == at::kByte;
-  });
+  if (!node.op->has_tag(at::Tag::dynamic_output_shape) ||
+      (node.is("one_hot") && node.number_arg("num_classes") != -1))
+    return {};
+  if (!node.is("index")) return values;
+  values.erase(values.begin());
+  std::erase_if(values, [&](ValueId index) { return !is_flags(graph.types[index]); });
+  return values;
 }
 
 std::vector<ValueId> content_inputs(const Node& node) {

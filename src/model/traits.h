@@ -24,9 +24,13 @@ Family family_of(const Node& node);
 /// Whether the result shows the memory of the first operand, or may.
 bool is_view(const Node& node);
 
-/// Whether the content of the node's arguments decides the shape of its results. The graph must
-/// have types.
-bool shapes_by_content(const Graph& graph, const Node& node);
+/// Whether indices of that type are flags, and not positions.
+inline bool is_flags(const Type& type) {
+  return type.dtype == at::kBool || type.dtype == at::kByte;
+}
+
+/// The values whose content decides the shape of the node's results. The graph must have types.
+std::vector<ValueId> shaping_inputs(const Graph& graph, const Node& node);
 
 /// The values whose content, and not only whose shape, the node reads.
 std::vector<ValueId> content_inputs(const Node& node);
