@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+PROGRAMS = ("consumer", "fuzz", "many_jobs")
 
 
 def flags_of(build: str) -> list[str]:
@@ -51,7 +52,7 @@ def main() -> int:
         name = "library" if source.parents[1].name == "src" else "tests"
         if source.stem.endswith("_cuda"):
             name = "cuda"
-        elif source.stem.endswith("_vector") or source.parent.name in ("consumer", "fuzz"):
+        elif source.stem.endswith("_vector") or source.parent.name in PROGRAMS:
             name = f"{source.parent.name}_{source.stem}"
         elif source.parent.name in (
             "model",

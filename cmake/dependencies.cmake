@@ -33,11 +33,11 @@ set(standard_library_first "LINKER:--push-state,--no-as-needed,-lstdc++,--pop-st
 target_link_options(dropcast_dependencies INTERFACE "${standard_library_first}")
 
 # These have no CMake package that all distributions ship.
-foreach(header IN ITEMS xxhash zip turbojpeg utf8proc)
+foreach(header IN ITEMS xxhash zip jpeglib utf8proc)
   find_path(${header}_INCLUDE_DIR ${header}.h REQUIRED)
   target_include_directories(dropcast_dependencies SYSTEM INTERFACE "${${header}_INCLUDE_DIR}")
 endforeach()
-foreach(library IN ITEMS zip turbojpeg utf8proc)
+foreach(library IN ITEMS zip jpeg utf8proc)
   find_library(${library}_LIBRARY ${library} REQUIRED)
   target_link_libraries(dropcast_dependencies INTERFACE "${${library}_LIBRARY}")
 endforeach()

@@ -14,7 +14,7 @@ trap 'rm -rf "$stage"' EXIT
 cd "$(environment_folder)/bundle"
 prefix=$(pwd -P)
 
-libraries=(lib/lib{mpi,boost_program_options,boost_container,hwy,hwy_contrib,hwy_test,fmt,png,png16,z,turbojpeg,zip,utf8proc,hdf5,gtest,gtest_main,gmock,gmock_main}.so*)
+libraries=(lib/lib{mpi,boost_program_options,boost_container,hwy,hwy_contrib,hwy_test,fmt,png,png16,z,jpeg,zip,utf8proc,hdf5,gtest,gtest_main,gmock,gmock_main}.so*)
 programs=(bin/{mpirun,mpiexec,orterun,orted,mpicc,opal_wrapper})
 mapfile -t plugins < <(printf '%s\n' lib/openmpi/mca_*.so | grep -Ev 'ucx|openib|cuda|gpusm|romio|_(spml|sshmem|scoll|memheap|atomic)_')
 # Of Boost's 15,000 headers, those that the sources reach, whichever compiler reads them.
@@ -22,7 +22,7 @@ mapfile -t boost < <(grep -rh '^#include <boost/' "$root/src" | g++ -std=c++20 -
   grep -o '\binclude/boost/[^ ]*' | grep -Ev 'boost/(config/|version)' | sort -u)
 cp -a --parents -t "$stage" "${libraries[@]}" "${programs[@]}" "${plugins[@]}" "${boost[@]}" \
   include/boost/{version.hpp,config} include/{fmt,gmock,gtest,hwy,libpng16,nlohmann,openmpi} \
-  include/{mpi,png,H5,hdf5,xxh,zip,zconf,zlib,turbojpeg,utf8proc}*.h \
+  include/{mpi,png,H5,hdf5,xxh,zip,zconf,zlib,jpeglib,jerror,jconfig,jmorecfg,utf8proc}*.h \
   lib/cmake/{Boost,boost_headers,boost_program_options,boost_container,fmt,GTest,hwy}* \
   share/{cmake/nlohmann_json,openmpi,pmix} etc/{openmpi,pmix}* lib/pmix
 ldd "${libraries[@]}" "${programs[@]}" "${plugins[@]}" lib/pmix/*.so | awk '$2 == "=>" {print $1, $3}' | sort -u |

@@ -78,8 +78,12 @@ def test_eval_mode_attention_needs_its_rate(lab, name):
     assert "--attention-dropout" in lab.refusal(path, inputs)
     rate = {"encoder": 0.2, "multihead attention alone": 0.4}.get(name, 0.3)
     assert "no dropout rate" in lab.refusal(path, inputs, "--sites=*")
-    given = lab.samples(path, inputs, 8, "--sites=*", "--attention-dropout", rate)
-    assert_close(given, lab.samples(lab.export(model, inputs), inputs, 8), 1e-3)
+    sites = ["--sites=*"]
+    if name == "bert":  # The result of this dropout has several uses.
+        assert "It has several" in lab.refusal(path, inputs, *sites, "--attention-dropout", rate)
+        sites.append("--skip-sites=bert.embeddings.dropout")
+    given = lab.samples(path, inputs, 8, *sites, "--attention-dropout", rate)
+    assert_close(given, lab.samples(lab.export(model, inputs), inputs, 8, *sites), 1e-3)
 
 
 @pytest.mark.parametrize("name", ["bert", "encoder"])

@@ -129,6 +129,18 @@ def test_nothing_is_overwritten_unasked(lab, small):
     assert not (out / "samples.npy").exists()
 
 
+@pytest.mark.parametrize(
+    "name", ["samples.npy", "mean.npy", "predictions.csv", "most_uncertain.csv", "summary.json"]
+)
+def test_overwrite_spares_files_that_no_run_wrote(lab, small, name):
+    out = lab.path()
+    out.mkdir()
+    (out / name).write_text("{}")
+    options = "--overwrite", "--save-samples", "--most-uncertain", 2
+    assert f"replace {out / name}" in lab.refusal(small, X, *options, ranks=2, out=out)
+    assert [path.read_text() for path in out.glob("[!.]*")] == ["{}"]
+
+
 def test_help_and_usage():
     assert "inspect MODEL" in call("--help").stdout
     assert "--samples M (=30)" in call("run", "--help").stdout

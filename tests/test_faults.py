@@ -196,6 +196,28 @@ def test_one_job_at_a_time_writes_to_a_folder(lab, job):
     job.check_resumes(out, ranks=1)
 
 
+def test_an_input_that_is_rewritten_ends_the_run(lab, job):
+    out, content = lab.path(), job.data.read_bytes()
+    with job.running(out, ranks=1) as (launcher, _):
+        launcher.send_signal(signal.SIGSTOP)
+        with job.data.open("r+b") as file:
+            file.seek(128)
+            file.write(bytes(len(content) - 128))
+        launcher.send_signal(signal.SIGCONT)
+        message = launcher.communicate()[1]
+    job.data.write_bytes(content)
+    assert "has changed while it was being read" in message
+    job.check_resumes(out, ranks=1)
+
+
+def test_resume_refuses_other_class_names(lab, small):
+    out, names = lab.path(), lab.text("a\nb\nc\nd\ne\n")
+    job = small, torch.ones(2, 12), "--task", "classification", "--class-names", names, "--resume"
+    lab.run(*job, out=out)
+    names.write_text("b\na\nc\nd\ne\n")
+    assert "class names has changed" in lab.refusal(*job, out=out)
+
+
 def test_resume_starts_checks_and_refuses_changes(lab, small):
     out, x = lab.path(), torch.randn(9, 12)
     out.mkdir()

@@ -55,6 +55,7 @@ struct ReadSettings {
   std::vector<int64_t> resize;  ///< The shorter side, or height and width.
   std::vector<int64_t> crop;
   std::string interpolation = "bilinear";
+  std::string decimal = "auto";  ///< A table's decimal sign: "auto", "point" or "comma".
 };
 
 /// What is done to the first input on the device: random transforms, then normalisation.

@@ -336,7 +336,9 @@ class Modes:
             self.sampling.places, tensors_in(self.evaluation.output), strict=True
         ):
             output = tensors_in(run.output)[place]
-            if not any(self._runner.flow.draws_in([output, expected])) and not agree([output], [expected]):
+            if not any(self._runner.flow.draws_in([output, expected])) and not agree(
+                [output], [expected]
+            ):
                 raise ExportError(
                     "with its dropout off, the model's output in training mode differs from "
                     "eval()'s, as when only one of them ends in a softmax.\nReturn the same in "

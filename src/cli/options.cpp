@@ -144,6 +144,7 @@ po::options_description data_options(Settings& s) {
   options.add_options()
       ("input-scale", optional_value(s.reading.input_scale, "S"), "Divide the first input by this, such as 255 for uint8 pixels")
       ("header", value(s.reading.header, "WHETHER"), "Whether a table's first line names its columns: auto, yes or no")
+      ("decimal", value(s.reading.decimal, "SIGN"), "A table's decimal sign: auto, point or comma. The other then separates thousands")
       ("id-column", po::value(&s.reading.id_column)->value_name("NAME"), "A table's column that names its rows")
       ("resize", list_value(s.reading.resize, "SIZE|H,W", "--resize"), "Resize image files, the shorter side to SIZE")
       ("crop", list_value(s.reading.crop, "SIZE|H,W", "--crop"), "Then crop their centre")
@@ -298,6 +299,8 @@ po::parsed_options read_config(const fs::path& path, const po::options_descripti
       given = given.substr(1, given.size() - 2);
     const po::option_description* option = options.find_nothrow(name, false);
     if (option == nullptr) refuse("{} has the unknown option {:?}", path.string(), name);
+    if (given.empty())
+      refuse("{} gives no value for {}. Give one, or remove the line", path.string(), name);
     const std::string kind = option->format_parameter();
     const fs::path base = fs::absolute(path).parent_path();
     if (kind == "[NAME=]PATH") {

@@ -23,6 +23,8 @@ Dataset::Dataset(const Settings& settings, const ModelFile& model) {
   add("", settings.data);
   add(kCalibrationPrefix, settings.calibration);
   add(kOodPrefix, settings.ood);
+  if (!settings.reading.id_column.empty() && std::ranges::none_of(sets_, &Inputs::has_table))
+    refuse("--id-column is for a table, and no input is one");
 }
 
 void Dataset::check_labels(LabelCheck check) {
@@ -57,15 +59,21 @@ Batch Dataset::read(Range positions) const {
           range_needer_, batch.row_ids[bad].item<int64_t>());
     }
     if (blank_label_.defined()) batch.labels = read_labels(sets_[i], batch.row_ids);
+    sets_[i].check_unchanged();
     pieces.push_back(batch.tensors());
   }
   return Batch::of(join_rows(pieces));
 }
 
-std::string Dataset::digest() const {
-  std::string text;
-  for (size_t i = 0; i < sets_.size(); ++i) text += spans_[i].prefix + sets_[i].digest() + ";";
-  return text;
+std::pair<std::string, std::string> Dataset::digests() const {
+  std::string named;
+  std::string linked;
+  for (size_t i = 0; i < sets_.size(); ++i) {
+    named += spans_[i].prefix + sets_[i].digest() + ";";
+    linked += sets_[i].linked_digest();
+    sets_[i].check_unchanged();
+  }
+  return {named, linked};
 }
 
 }  // namespace dropcast

@@ -34,7 +34,8 @@ class Dataset {
   void require_unit_range(std::string needer) { range_needer_ = std::move(needer); }
   /// Thread-safe.
   Batch read(Range positions) const;
-  std::string digest() const;
+  /// Hashes of the files, and of those that they link to.
+  std::pair<std::string, std::string> digests() const;
 
  private:
   at::Tensor read_labels(const Inputs& set, const at::Tensor& row_ids) const;

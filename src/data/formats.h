@@ -3,11 +3,9 @@
 // One reader for each format, in a file of its own.
 
 #include "data/source.h"
-#include "support/file.h"
 
 namespace dropcast {
 
-using FilePtr = std::shared_ptr<const File>;
 using Reader = std::unique_ptr<Source>(const FilePtr&, const Location&, const ReadRequest&);
 
 /// They are tried in this order, and give null for a file that is not of their format. Tables take

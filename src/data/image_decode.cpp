@@ -2,7 +2,14 @@
 
 #include <c10/util/ScopeExit.h>
 #include <png.h>
-#include <turbojpeg.h>
+
+#include <cstdio>
+
+// These need <cstdio>, and this order.
+// clang-format off
+#include <jpeglib.h>
+#include <jerror.h>
+// clang-format on
 
 #include "support/errors.h"
 
@@ -27,29 +34,44 @@ at::Tensor new_pixels(const File& file, int64_t height, int64_t width, int64_t n
   return at::empty({height, width, n_channels}, at::kByte);
 }
 
+std::vector<uint8_t*> lines_of(const at::Tensor& pixels) {
+  std::vector<uint8_t*> lines(pixels.size(0));
+  for (int64_t y = 0; y < pixels.size(0); ++y)
+    lines[y] = pixels.data_ptr<uint8_t>() + y * pixels.stride(0);
+  return lines;
+}
+
+/// The handlers throw, as libpng's do below.
 at::Tensor decode_jpeg(const File& file) {
-  const std::string text = file.text_at(0, file.size());
-  const auto* bytes = reinterpret_cast<const unsigned char*>(text.data());
-  const std::unique_ptr<void, int (*)(tjhandle)> decoder(tjInitDecompress(), tjDestroy);
-  // Like PIL, it lets oddities pass, but not an image whose end is missing.
-  const auto check = [&](int status) {
-    const std::string_view message = tjGetErrorStr2(decoder.get());
-    if (status != 0 && (tjGetErrorCode(decoder.get()) == TJERR_FATAL ||
-                        message.find("remature end") != std::string_view::npos)) {
-      refuse_image(file, message);
-    }
+  const std::string bytes = file.text_at(0, file.size());
+  jpeg_error_mgr errors{};
+  jpeg_decompress_struct jpeg{};
+  jpeg.err = jpeg_std_error(&errors);
+  const File* source = &file;
+  jpeg.client_data = static_cast<void*>(&source);
+  errors.error_exit = [](j_common_ptr self) {
+    std::array<char, JMSG_LENGTH_MAX> message{};
+    self->err->format_message(self, message.data());
+    refuse_image(**static_cast<const File**>(self->client_data), message.data());
   };
-  int width = 0;
-  int height = 0;
-  int sampling = 0;
-  int colours = 0;
-  // It also fails for an unusual chroma sampling, which does not hinder decoding.
-  tjDecompressHeader3(decoder.get(), bytes, text.size(), &width, &height, &sampling, &colours);
-  if (width <= 0 || height <= 0) refuse_image(file, "it has no JPEG or PNG header");
-  const bool is_cmyk = colours == TJCS_CMYK || colours == TJCS_YCCK;
-  at::Tensor pixels = new_pixels(file, height, width, is_cmyk ? 4 : 3);
-  check(tjDecompress2(decoder.get(), bytes, text.size(), pixels.data_ptr<uint8_t>(), width, 0,
-                      height, is_cmyk ? TJPF_CMYK : TJPF_RGB, TJFLAG_ACCURATEDCT));
+  // Like PIL, it lets oddities pass, but not an image whose end is missing.
+  errors.emit_message = [](j_common_ptr self, int /*level*/) {
+    if (self->err->msg_code == JWRN_JPEG_EOF || self->err->msg_code == JWRN_HIT_MARKER)
+      self->err->error_exit(self);
+  };
+  jpeg_create_decompress(&jpeg);
+  const auto destroy = c10::make_scope_exit([&] { jpeg_destroy_decompress(&jpeg); });
+  jpeg_mem_src(&jpeg, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+  jpeg_read_header(&jpeg, TRUE);
+  const bool is_cmyk = jpeg.out_color_space == JCS_CMYK;
+  if (!is_cmyk) jpeg.out_color_space = JCS_RGB;
+  at::Tensor pixels = new_pixels(file, jpeg.image_height, jpeg.image_width, is_cmyk ? 4 : 3);
+  std::vector<uint8_t*> lines = lines_of(pixels);
+  jpeg_start_decompress(&jpeg);
+  while (jpeg.output_scanline < jpeg.output_height) {
+    jpeg_read_scanlines(&jpeg, &lines[jpeg.output_scanline],
+                        jpeg.output_height - jpeg.output_scanline);
+  }
   if (!is_cmyk) return pixels;
   // JPEG stores the inks inverted.
   return (pixels.narrow(2, 0, 3).to(at::kFloat) * pixels.narrow(2, 3, 1) / 255)
@@ -96,10 +118,7 @@ at::Tensor decode_png(const File& file, bool is_mask) {
   png_read_update_info(png, info);
   at::Tensor pixels = new_pixels(file, png_get_image_height(png, info),
                                  png_get_image_width(png, info), png_get_channels(png, info));
-  std::vector<png_bytep> lines(pixels.size(0));
-  for (int64_t y = 0; y < pixels.size(0); ++y)
-    lines[y] = pixels.data_ptr<uint8_t>() + y * pixels.stride(0);
-  png_read_image(png, lines.data());
+  png_read_image(png, lines_of(pixels).data());
   return pixels;
 }
 

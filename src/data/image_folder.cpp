@@ -71,6 +71,15 @@ Listing list_images(const fs::path& root) {
   return listing.names.empty() ? Listing{root, {loose.begin(), loose.end()}, {}, {}} : listing;
 }
 
+/// PIL adds up the step, and its rounding decides where a centre lies on the edge of two pixels.
+at::Tensor nearest_pixels(int64_t n_from, int64_t n_to) {
+  const double step = static_cast<double>(n_from) / static_cast<double>(n_to);
+  Shape places(n_to);
+  double centre = step / 2;
+  for (int64_t& place : places) place = static_cast<int64_t>(std::exchange(centre, centre + step));
+  return at::tensor(places);
+}
+
 class Images final : public Source {
  public:
   Images(Listing listing, const ReadRequest& request)
@@ -153,7 +162,10 @@ class Images final : public Source {
     if (size[0] * size[1] > int64_t{1} << 28)
       refuse("the image {} is too narrow to resize", file.path().string());
     if (image.sizes().slice(2) == size) return image;
-    if (is_mask_) return at::_upsample_nearest_exact2d(image, size);
+    if (is_mask_) {
+      return image.index_select(2, nearest_pixels(image.size(2), size[0]))
+          .index_select(3, nearest_pixels(image.size(3), size[1]));
+    }
     return settings_.interpolation == "bicubic" ? at::_upsample_bicubic2d_aa(image, size, false)
                                                 : at::_upsample_bilinear2d_aa(image, size, false);
   }

@@ -209,6 +209,7 @@ std::vector<std::string> Inputs::row_names(const at::Tensor& ids) const {
   std::vector<std::string> names;
   for (const Range run : runs_of(ids))
     std::ranges::move(columns_[0].source->row_names(run), std::back_inserter(names));
+  check_unchanged();
   return names;
 }
 
@@ -222,6 +223,33 @@ std::vector<std::string> read_class_names(const std::filesystem::path& path) {
 }
 
 Shape Inputs::places() const { return collect(columns_, &Column::place); }
+
+std::vector<const Source*> Inputs::sources() const {
+  auto all =
+      collect(columns_, [](const Column& column) -> const Source* { return column.source.get(); });
+  if (labels_) all.push_back(labels_.get());
+  return all;
+}
+
+bool Inputs::has_table() const {
+  return std::ranges::any_of(columns_,
+                             [](const Column& column) { return column.source->is_flat(); });
+}
+
+void Inputs::check_unchanged() const {
+  for (const Source* source : sources()) {
+    for (const FilePtr& file : source->files()) file->check_unchanged();
+  }
+}
+
+std::string Inputs::linked_digest() const {
+  std::string text;
+  for (const Source* source : sources()) {
+    const std::vector<FilePtr> files = source->files();
+    for (size_t i = 1; i < files.size(); ++i) text = digest_of(text + files[i]->digest());
+  }
+  return text;
+}
 
 std::string Inputs::digest() const {
   std::string text = rows_digest_ + (labels_ ? " labels:" + labels_->digest() : "");

@@ -50,6 +50,11 @@ class Inputs {
   Shape places() const;
   /// A hash of all the files and of the choice of rows.
   std::string digest() const;
+  /// A hash of the files that those link to.
+  std::string linked_digest() const;
+  /// Refuses if one of the files has been written to since it was opened.
+  void check_unchanged() const;
+  bool has_table() const;
 
  private:
   struct Column {
@@ -60,6 +65,8 @@ class Inputs {
     Shape row_shape;
     double divisor;
   };
+
+  std::vector<const Source*> sources() const;
 
   std::vector<Column> columns_;
   std::unique_ptr<Source> labels_;

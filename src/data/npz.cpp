@@ -13,7 +13,8 @@ std::unique_ptr<Source> open_npz(const FilePtr& file, const Location& location,
   }
   if (keys.empty()) return nullptr;
   const std::string key = choose_key(keys, location, request);
-  const Bytes bytes = ZipArchive::entry(archive, key + ".npy");
+  Bytes bytes = ZipArchive::entry(archive, key + ".npy");
+  bytes.verify = std::bind_front(&ZipArchive::verify, archive, key + ".npy");
   return open_raw_array(file, key, bytes, read_npy_header(bytes));
 }
 

@@ -32,7 +32,11 @@ class RawArray final : public Source {
 
   const Shape& shape() const override { return layout_.shape; }
   at::ScalarType dtype() const override { return layout_.dtype; }
-  std::string digest() const override { return file_->digest() + key_; }
+  std::vector<FilePtr> files() const override { return {file_}; }
+  std::string digest() const override {
+    if (bytes_.verify) bytes_.verify();
+    return file_->digest() + key_;
+  }
 
   at::Tensor read(Range rows) const override {
     const Shape shape = with_rows(rows.size(), row_shape());
@@ -103,7 +107,7 @@ class RawArray final : public Source {
 }  // namespace
 
 Bytes Bytes::of(const FilePtr& file) {
-  return {file->path().string(), file->size(), std::bind_front(&File::read_at, file)};
+  return {file->path().string(), file->size(), std::bind_front(&File::read_at, file), {}};
 }
 
 std::string Bytes::text_at(int64_t offset, int64_t n_bytes) const {

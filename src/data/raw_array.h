@@ -11,6 +11,8 @@ struct Bytes {
   std::string name;
   int64_t size = 0;
   std::function<void(int64_t offset, void* data, int64_t n_bytes)> read_at;
+  /// Refuses bytes that differ from their checksum. Empty if they have none.
+  std::function<void()> verify;
 
   static Bytes of(const FilePtr& file);
   /// Up to `n_bytes` from `offset`; fewer where the bytes end.

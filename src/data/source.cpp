@@ -77,6 +77,11 @@ std::string choose_key(const std::vector<std::string>& keys, const Location& loc
   const auto has = [&](const std::string& key) {
     return std::ranges::find(keys, key) != keys.end();
   };
+  if (location.key.empty() && keys == std::vector<std::string>{"labels"} &&
+      request.role == "input" && request.likely_key != "labels") {
+    refuse("{0} holds only the array labels. To take that as the input, give {0}:labels",
+           location.path.string());
+  }
   if (location.key.empty() && keys.size() == 1) return keys[0];
   const std::string& key = location.key.empty() ? request.likely_key : location.key;
   if (!key.empty() && has(key)) return key;

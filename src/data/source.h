@@ -6,9 +6,12 @@
 #include <vector>
 
 #include "dropcast/settings.h"
+#include "support/file.h"
 #include "support/tensors.h"
 
 namespace dropcast {
+
+using FilePtr = std::shared_ptr<const File>;
 
 /// An array, on disk as a rule, with its rows along axis 0. Any number of threads may read at once.
 class Source {
@@ -19,9 +22,11 @@ class Source {
   virtual at::ScalarType dtype() const = 0;
   /// A contiguous CPU tensor.
   virtual at::Tensor read(Range rows) const = 0;
-  /// A hash of the content.
+  /// A hash of the content. Refuses content that differs from a checksum stored with it.
   virtual std::string digest() const = 0;
 
+  /// The open files that hold the array: the one named, then any that it links to.
+  virtual std::vector<FilePtr> files() const { return {}; }
   /// What the user calls these rows, if the source knows: file names, or a table's ids.
   virtual std::vector<std::string> row_names(Range /*rows*/) const { return {}; }
   virtual std::vector<std::string> class_names() const { return {}; }

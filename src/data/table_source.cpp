@@ -4,7 +4,7 @@
 #include <map>
 
 #include "data/formats.h"
-#include "data/table_text.h"
+#include "data/table_outline.h"
 #include "support/errors.h"
 
 namespace dropcast {
@@ -13,7 +13,7 @@ namespace {
 class Table final : public Source {
  public:
   Table(FilePtr file, const Location& location, const ReadRequest& request)
-      : file_(std::move(file)), outline_(read_table_outline(*file_, request.settings.header)) {
+      : file_(std::move(file)), outline_(read_table_outline(*file_, request.settings)) {
     if (!request.settings.id_column.empty() && request.role == "input") {
       id_column_ = find_column(request.settings.id_column);
     } else if (outline_.has_index) {
@@ -22,13 +22,16 @@ class Table final : public Source {
     choose_columns(location.key, request);
     for (const std::string& name : request.class_names) classes_.emplace(name, classes_.size());
     index_rows();
+    if (columns_.size() == 1) numbers_are_names_ = finds_numbers_as_names();
   }
 
   const Shape& shape() const override { return shape_; }
   at::ScalarType dtype() const override { return at::kDouble; }
   bool is_flat() const override { return true; }
+  std::vector<FilePtr> files() const override { return {file_}; }
   std::string digest() const override {
-    return fmt::format("{} {} {}", file_->digest(), outline_.first_row.line, columns_);
+    return fmt::format("{} {} {}{}", file_->digest(), outline_.first_row.line, columns_,
+                       numbers_are_names_ ? " names" : "");
   }
 
   at::Tensor read(Range rows) const override {
@@ -38,7 +41,7 @@ class Table final : public Source {
     for (const size_t column : columns_) wanted[column] = 1;
     std::vector<double> row(wanted.size());
     for_each_row(rows, [&](const Records& record) {
-      if (!outline_.dialect.read_plain(record.text(), wanted, row.data())) {
+      if (numbers_are_names_ || !outline_.dialect.read_plain(record.text(), wanted, row.data())) {
         const auto cells = split(record);
         for (const size_t column : columns_)
           row[column] = to_number(cells[column], record.position().line, column);
@@ -125,6 +128,32 @@ class Table final : public Source {
     });
   }
 
+  /// Where classes are called 1, 2, 3, a label 1 may be a name or a class's number.
+  bool finds_numbers_as_names() const {
+    const auto is_other_number = [&](const auto& named) {
+      return outline_.dialect.number(named.first).value_or(named.second) != named.second;
+    };
+    if (std::ranges::none_of(classes_, is_other_number)) return false;
+    bool fits_names = true;
+    bool fits_numbers = true;
+    bool differs = false;
+    for_each_row({0, n_rows()}, [&](const Records& record) {
+      const std::string_view cell = split(record)[columns_[0]];
+      const auto named = classes_.find(cell_text(cell));
+      const double number = outline_.dialect.number(cell).value_or(-1);
+      fits_names &= named != classes_.end();
+      fits_numbers &= number >= 0 && number < static_cast<double>(classes_.size());
+      differs |= named != classes_.end() && is_other_number(*named);
+    });
+    if (differs && fits_names == fits_numbers) {
+      refuse(
+          "the labels in {} could be the names in --class-names, or class numbers from 0. Give "
+          "the names a letter, or give class numbers as an array",
+          path());
+    }
+    return differs && fits_names;
+  }
+
   template <typename Visit>
   void for_each_row(Range rows, const Visit& visit) const {
     const auto start = std::prev(starts_.upper_bound(rows.begin));
@@ -147,14 +176,18 @@ class Table final : public Source {
   double to_number(std::string_view cell, int64_t line, size_t column) const {
     if (!classes_.empty()) {
       if (const auto named = classes_.find(cell_text(cell));
-          named != classes_.end() && !outline_.dialect.number(cell))
+          named != classes_.end() && (numbers_are_names_ || !outline_.dialect.number(cell)))
         return named->second;
     }
     if (const auto number = outline_.dialect.number(cell)) return *number;
     const std::string& name = outline_.names[column];
-    refuse("line {}, column {}{} of {} is {}", line, column + 1,
+    const bool has_signs =
+        Dialect{',', false, true}.number(cell) || Dialect{',', true, true}.number(cell);
+    refuse("line {}, column {}{} of {} is {}{}", line, column + 1,
            name == std::to_string(column) ? "" : " (" + name + ")", path(),
-           cell.empty() ? "empty" : fmt::format("{:?}, not a number", cell.substr(0, 40)));
+           cell.empty() ? "empty" : fmt::format("{:?}, not a number", cell.substr(0, 40)),
+           has_signs ? ". --decimal names the decimal sign, and allows the other between thousands"
+                     : "");
   }
 
   FilePtr file_;
@@ -162,6 +195,7 @@ class Table final : public Source {
   std::optional<size_t> id_column_;
   std::vector<size_t> columns_;
   std::map<std::string, int> classes_;
+  bool numbers_are_names_ = false;
   std::map<int64_t, TextPosition> starts_;  ///< Of some rows, to begin reading from.
   Shape shape_;
 };

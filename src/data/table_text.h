@@ -11,6 +11,8 @@
 
 namespace dropcast {
 
+using CellViews = std::vector<std::string_view>;
+
 /// Where a record starts. Lines count from 1.
 struct TextPosition {
   int64_t offset = 0;
@@ -43,9 +45,11 @@ class Records {
 struct Dialect {
   char separator = ',';  ///< A space stands for any run of blanks.
   bool has_decimal_comma = false;
+  /// The sign that is not the decimal one may stand between thousands.
+  bool has_thousands = false;
 
   /// The cells, without the blanks and quotes around them.
-  std::vector<std::string_view> split(std::string_view record) const;
+  CellViews split(std::string_view record) const;
   /// The quick way through a record of plain numbers: reads the cells that are `wanted` into
   /// `values`, by column. False if anything is unusual, and `split` must say what.
   bool read_plain(std::string_view record, const std::vector<char>& wanted, double* values) const;
@@ -56,14 +60,7 @@ struct Dialect {
 /// A cell's text with its doubled quotes undone.
 std::string cell_text(std::string_view cell);
 
-struct TableOutline {
-  Dialect dialect;
-  std::vector<std::string> names;  ///< One for each column. Their numbers from 0, without a header.
-  bool has_index = false;          ///< The first column is one that pandas or R added.
-  TextPosition first_row;
-};
-
-/// Works out the layout from the first records. `header` is "auto", "yes" or "no".
-TableOutline read_table_outline(const File& file, const std::string& header);
+/// Whether the text is a whole number with `sign` between its thousands, as "250,000" is.
+bool is_grouped(std::string_view text, char sign);
 
 }  // namespace dropcast

@@ -47,8 +47,22 @@ Bytes ZipArchive::entry(const std::shared_ptr<ZipArchive>& archive, const std::s
     refuse("{} is damaged: its entry {} is missing or claims an impossible size", archive->path_,
            name);
   }
-  return {archive->path_, static_cast<int64_t>(status.size),
-          std::bind_front(&ZipArchive::read, archive, name, is_stored)};
+  return {archive->path_,
+          static_cast<int64_t>(status.size),
+          std::bind_front(&ZipArchive::read, archive, name, is_stored),
+          {}};
+}
+
+void ZipArchive::verify(const std::string& name) {
+  std::vector<char> piece(1 << 18);
+  zip_file_t* file = nullptr;
+  for (int64_t n_read = 1; n_read > 0;) {
+    const std::scoped_lock lock(mutex_);
+    if (file == nullptr) file = zip_fopen(archive_, name.c_str(), 0);
+    n_read = file == nullptr ? -1 : zip_fread(file, piece.data(), piece.size());
+    if (n_read <= 0 && file != nullptr) zip_fclose(file);
+    if (n_read < 0) refuse("{} is damaged: its entry {} fails its checksum", path_, name);
+  }
 }
 
 void ZipArchive::read(const std::string& name, bool is_stored, int64_t offset, void* data,

@@ -21,6 +21,8 @@ class ZipArchive {
   const std::vector<std::string>& names() const { return names_; }
   /// Going back in a compressed entry means inflating it again from its start.
   static Bytes entry(const std::shared_ptr<ZipArchive>& archive, const std::string& name);
+  /// Reads an entry to its end, and refuses it if its checksum is wrong.
+  void verify(const std::string& name);
 
  private:
   struct Cursor;

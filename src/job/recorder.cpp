@@ -80,6 +80,7 @@ void Recorder::write_set(const SetSpan& span, Range positions, const Arrays& arr
 void Recorder::write(Range positions, Arrays arrays) {
   enqueue([this, positions, arrays = std::move(arrays)] {
     for (const SetSpan& span : setup_.dataset->spans()) write_set(span, positions, arrays);
+    if (positions.begin == setup_.rows.begin) setup_.folder->check_new_files();
     n_done_ = positions.end;
     progress_.update(n_done_);
   });
@@ -113,6 +114,9 @@ void Recorder::checkpoint() {
 
 void Recorder::end_step() {
   enqueue([this] {
+    // Hashing may find the input damaged, which should not wait for a checkpoint.
+    if (setup_.identity.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+      setup_.identity.get();
     if (since_checkpoint_.seconds() >= setup_.settings.checkpoint_every_s) checkpoint();
   });
 }

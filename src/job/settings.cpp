@@ -47,6 +47,7 @@ void check_data_settings(const Settings& settings) {
     refuse("--calibration-input and --calibration-labels go together");
   const ReadSettings& reading = settings.reading;
   check_choice("--header", reading.header, {"auto", "yes", "no"});
+  check_choice("--decimal", reading.decimal, {"auto", "point", "comma"});
   check_choice("--interpolation", reading.interpolation, {"bilinear", "bicubic"});
   check_range("--input-scale", reading.input_scale.value_or(1), 1e-30, 1e30);
   for (const auto& [option, sizes] :
@@ -158,6 +159,8 @@ Json result_settings(const Settings& settings) {
           {"precision", settings.precision},
           {"output", settings.output},
           {"input_scale", optional_json(settings.reading.input_scale)},
+          {"decimal", settings.reading.decimal},
+          {"id_column", settings.reading.id_column},
           {"resize", settings.reading.resize},
           {"crop", settings.reading.crop},
           {"interpolation", settings.reading.interpolation},

@@ -177,7 +177,12 @@ void Setup::find_start(const std::string& model_digest) {
   world.together([&] {
     if (!world.is_root()) return;
     identity = std::async(std::launch::async, [this, model_digest] {
-      Json result = {{"model", model_digest}, {"input", dataset->digest()}};
+      const auto [named, linked] = dataset->digests();
+      Json result = {
+          {"model", model_digest},
+          {"input", named},
+          {"linked input", linked},
+          {"list of class names", digest_of(fmt::to_string(fmt::join(names.classes, "\n")))}};
       if (!settings.task.questions.empty())
         result["questions"] = File::read(settings.task.questions, "questions").digest();
       result.update(result_settings(settings));
@@ -185,8 +190,8 @@ void Setup::find_start(const std::string& model_digest) {
     });
     if (folder->previous().is_null()) return;
     Json before = folder->previous().at("identity");
-    for (const std::string file : {"model", "input"}) {
-      if (before.at(file) == identity.get().at(file)) continue;
+    for (const std::string file : {"model", "input", "linked input", "list of class names"}) {
+      if (!before.contains(file) || before.at(file) == identity.get().at(file)) continue;
       refuse(
           "can't resume {}: the {} has changed since that run began. Use the same files, or "
           "--overwrite to start again",

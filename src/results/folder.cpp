@@ -109,7 +109,29 @@ void Folder::check_contents(const Settings& settings) const {
   }
 }
 
+std::vector<fs::path> Folder::new_files() const {
+  std::vector<fs::path> names = names_in(partial_);
+  std::erase_if(names, [](const fs::path& name) {
+    return name == kLock || name == kCheckpoint || name.extension() == ".new";
+  });
+  return names;
+}
+
+void Folder::check_free(const std::vector<fs::path>& names) const {
+  std::vector<fs::path> ours = listed_files(path_ / kSummary);
+  if (!ours.empty()) ours.push_back(kSummary);
+  for (const fs::path& name : names) {
+    if (!fs::exists(fs::symlink_status(path_ / name)) || std::ranges::count(ours, name) > 0)
+      continue;
+    refuse(
+        "the results would replace {}, which no finished run in that folder lists as its own. "
+        "Move it, or choose another --out",
+        (path_ / name).string());
+  }
+}
+
 ArrayStore& Folder::open_store() {
+  check_free({kSummary, "predictions.csv", "report.html"});
   if (!previous_.is_null()) return store_;
   fs::remove(partial_ / kCheckpoint);
   for (const fs::path& name : names_in(partial_)) {
@@ -128,10 +150,9 @@ void Folder::checkpoint(const Json& identity, int64_t n_rows, const Json& mismat
 
 void Folder::publish(Json& summary) {
   store_.sync();
-  Json& files = summary["files"] = Json::array();
-  for (const fs::path& name : names_in(partial_)) {
-    if (name != kLock && name != kCheckpoint && name.extension() != ".new") files.push_back(name);
-  }
+  check_new_files();
+  check_free({kSummary});
+  summary["files"] = new_files();
   write_atomically(partial_ / kSummary, json_text(summary));
   finish_publishing();
 }

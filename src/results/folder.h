@@ -37,6 +37,8 @@ class Folder {
 
   /// Where the run writes. Drops what an earlier run left there, unless that is being resumed.
   ArrayStore& open_store();
+  /// Refuses if a file that the run has begun would replace one that no earlier summary lists.
+  void check_new_files() const { check_free(new_files()); }
   /// Makes the first `n_rows` durable, and records that they are.
   void checkpoint(const Json& identity, int64_t n_rows, const Json& mismatches);
   /// Adds the list of files to the summary, and makes the results whole.
@@ -45,6 +47,8 @@ class Folder {
  private:
   void claim();
   void check_contents(const Settings& settings) const;
+  std::vector<std::filesystem::path> new_files() const;
+  void check_free(const std::vector<std::filesystem::path>& names) const;
   void finish_publishing();
 
   std::filesystem::path path_;

@@ -29,7 +29,9 @@ File::File(std::filesystem::path path, int descriptor)
     : path_(std::move(path)), descriptor_(descriptor) {}
 
 File::File(File&& other) noexcept
-    : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
+    : path_(std::move(other.path_)),
+      descriptor_(std::exchange(other.descriptor_, -1)),
+      first_stamp_(other.first_stamp_) {}
 
 File::~File() {
   if (descriptor_ >= 0) ::close(descriptor_);
@@ -44,6 +46,7 @@ File File::read(const std::filesystem::path& path, std::string_view role) {
     refuse("the {} {} is {}, not a file", role, path.string(),
            std::filesystem::is_directory(path) ? "a folder" : "a pipe or a device");
   }
+  file.first_stamp_ = file.stamp();
   return file;
 }
 
@@ -57,10 +60,16 @@ void File::fail_to(std::string_view action) const {
   fail("can't {} {}: {}", action, path_.string(), last_error());
 }
 
-int64_t File::size() const {
+std::array<int64_t, 3> File::stamp() const {
   struct stat status{};
   if (::fstat(descriptor_, &status) != 0) fail_to("examine");
-  return status.st_size;
+  return {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+}
+
+int64_t File::size() const { return stamp()[0]; }
+
+void File::check_unchanged() const {
+  if (stamp() != first_stamp_) refuse("{} has changed while it was being read", path_.string());
 }
 
 void File::read_at(int64_t offset, void* data, int64_t n_bytes) const {

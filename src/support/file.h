@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -37,15 +38,20 @@ class File {
   void sync() const;
   /// Takes a lock that ends with this object or its process. False if another process holds it.
   bool try_lock() const;
+  /// Refuses if the file has been written to since `read` opened it.
+  void check_unchanged() const;
   /// A 128-bit hash of the content, in hexadecimal.
   std::string digest() const;
 
  private:
   File(std::filesystem::path path, int descriptor);
+  /// The size and the time of the last write.
+  std::array<int64_t, 3> stamp() const;
   [[noreturn]] void fail_to(std::string_view action) const;
 
   std::filesystem::path path_;
   int descriptor_;
+  std::array<int64_t, 3> first_stamp_{};
 };
 
 /// As `File::digest`.

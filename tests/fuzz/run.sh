@@ -16,6 +16,6 @@ printf '#include "%s"\n' "$root"/src/{support/{file,tensors}.cpp,data/*.cpp,mode
   -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=undefined \
   -I "$root/src" -I "$root/include" -isystem "$prefix/include" -L "$prefix/lib" \
   -isystem "$prefix/include/torch/csrc/api/include" -Wl,-rpath,"$prefix/lib" \
-  -Wl,--allow-shlib-undefined -ltorch_cpu -lc10 -lfmt -lzip -lpng -lturbojpeg
+  -Wl,--allow-shlib-undefined -ltorch_cpu -lc10 -lfmt -lzip -lpng -ljpeg
 UCX_MEM_EVENTS=no OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:detect_container_overflow=0 \
   ./fuzz corpus -max_total_time="${1:-600}" -max_len=20000 -timeout=10 -rss_limit_mb=4096
