@@ -65,8 +65,8 @@ Operand append_slice(Graph& graph, const Node& origin, const Operand& value, con
 
 Operand append_scatter(Graph& graph, const Node& origin, const Operand& base, const Part& part,
                        const Operand& content) {
-  const Operand source = append_cast(
-      graph, origin, append_reshape(graph, origin, content, part.shape), graph.type(base).dtype);
+  Operand source = append_cast(graph, origin, append_reshape(graph, origin, content, part.shape),
+                               graph.type(base).dtype);
   if (part.shape == graph.type(base).shape) return source;
   std::vector<Operand> args = part.args();
   args.insert(args.begin(), {base, source});

@@ -246,7 +246,7 @@ std::string Inputs::linked_digest() const {
   std::string text;
   for (const Source* source : sources()) {
     const std::vector<FilePtr> files = source->files();
-    for (size_t i = 1; i < files.size(); ++i) text = digest_of(text + files[i]->digest());
+    for (size_t i = 1; i < files.size(); ++i) text = digest_of(text.append(files[i]->digest()));
   }
   return text;
 }

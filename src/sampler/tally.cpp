@@ -33,7 +33,7 @@ Estimate overlay(Estimate all, const at::Tensor& positions, const Estimate& some
 }  // namespace
 
 Tally::Tally(Sampler& sampler, SharedRows rows, StoppingRule rule)
-    : sampler_(sampler), rule_(rule), rows_(std::move(rows)) {}
+    : sampler_(sampler), rule_(std::move(rule)), rows_(std::move(rows)) {}
 
 void Tally::draw(Range samples, const at::Tensor& kept) {
   if (!rule_.tolerance && !rule_.tallies_blocks)
