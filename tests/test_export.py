@@ -220,6 +220,13 @@ def test_what_a_graph_cannot_hold_is_refused_with_a_remedy_that_works(lab, cause
     assert results.summary["kept_in_eval"] == [{"module": "2", "why": "keep_eval"}]
 
 
+@pytest.mark.parametrize("generator", [np.random.default_rng, random.Random, random.SystemRandom])
+def test_a_new_generator_after_the_last_layer_is_refused(lab, generator):
+    model = around(nn.Identity()).append(while_training(lambda _, h: h * generator().random()))
+    with pytest.raises(dropcast.ExportError, match=r"5 \(Function\) is random in a way"):
+        lab.export(model, X)
+
+
 def test_a_container_can_keep_only_its_own_code_in_eval_mode(lab):
     def forward(m, h):
         return h if m.training and random.random() < 0.2 else m.drop(h)

@@ -250,7 +250,7 @@ class Modes:
             # If all layers give the same, the rest only converts the outputs, as eval() is to.
             mine = self.check_repeats()
             self._set_flags(flags)
-            theirs = self._results_by_layer(self._must(noted=self._is_layer).run)
+            theirs = self.check_repeats()
             if all(
                 agree(tensors_in(results), tensors_in(theirs[name]))
                 for name, results in mine.items()
