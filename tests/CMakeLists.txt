@@ -12,7 +12,7 @@ set_target_properties(unit_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(unit_tests PRIVATE -O0)
 target_link_libraries(unit_tests PRIVATE dropcast_core checks GTest::gmock)
 
-foreach(suite IN ITEMS Philox Masks Placement Grid Axes Rewrites Split Devices Kernels)
+foreach(suite IN ITEMS Philox Masks Placement Grid Axes Rewrites Split Devices Kernels Chains GpuChains GpuKernels)
   add_test(NAME ${suite} COMMAND unit_tests --gtest_filter=${suite}.*)
 endforeach()
 add_test(NAME OnRanks COMMAND "${MPIEXEC_EXECUTABLE}" ${MPIEXEC_NUMPROC_FLAG} 2
@@ -25,10 +25,13 @@ set_tests_properties(OnRanks PROPERTIES ENVIRONMENT
 if(DROPCAST_CUDA)
   target_link_libraries(unit_tests PRIVATE dropcast_gpu)
 else()
+  find_package(Boost 1.74 REQUIRED CONFIG COMPONENTS context)
   file(GLOB mock_sources CONFIGURE_DEPENDS mock_gpu/*.cpp)
   add_library(mock_gpu OBJECT ${mock_sources})
   target_compile_options(mock_gpu PRIVATE -O1)
-  target_link_libraries(mock_gpu PUBLIC dropcast_core)
+  set_source_files_properties(mock_gpu/threads.cpp PROPERTIES
+    COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON)
+  target_link_libraries(mock_gpu PUBLIC dropcast_core Boost::context)
   target_link_libraries(unit_tests PRIVATE mock_gpu)
 
   add_executable(dropcast_mock)

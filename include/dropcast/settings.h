@@ -104,7 +104,7 @@ struct Settings {
   std::string sampler = "independent";
   int64_t block_size = 32;
   std::optional<double> tolerance;
-  std::string precision = "fp32";
+  std::string precision = "auto";
 
   std::string device = "auto";
   std::vector<int> devices;

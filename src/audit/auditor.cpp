@@ -9,14 +9,12 @@ namespace {
 constexpr double kFloatRounding = 0x1p-24;
 /// The runs with other rounding that may explain a difference: three patterns, each both ways.
 constexpr size_t kJitters = 6;
-/// The samples of a row from which its spread is taken.
-constexpr int64_t kSpreadSamples = 8;
-/// Rounding may add this share to the variances, on average.
-constexpr double kMostNoise = 0.02;
+/// Split products must leave room for float32's own rounding, within 2e-5 of float64.
+constexpr double kMostSplitError = 1.8e-5;
 
-double rounding_of(const Analysis& model, const std::string& precision) {
-  if (model.has_half_precision || precision == "bf16") return 0x1p-8;
-  return precision == "fp32" ? kFloatRounding : 0x1p-11;
+double rounding_of(const Analysis& model, Arithmetic arithmetic) {
+  if (model.has_half_precision || arithmetic == Arithmetic::kBFloat) return 0x1p-8;
+  return is_float32(arithmetic) ? kFloatRounding : 0x1p-10;
 }
 
 /// Two NaNs, or two equal infinities, are no distance apart.
@@ -29,15 +27,11 @@ at::Tensor distance(const at::Tensor& a, const at::Tensor& b) {
 
 }  // namespace
 
-Auditor::Auditor(const Analysis& model, const Plan& plan, const SamplerOptions& options,
-                 std::string precision)
+Auditor::Auditor(const Analysis& model, const Plan& plan, const SamplerOptions& options)
     : model_(model),
       plan_(plan),
       options_(options),
-      precision_(std::move(precision)),
-      rounding_(rounding_of(model, precision_)) {}
-
-int64_t Auditor::n_runs() const { return precision_ == "fp32" ? 1 : 1 + 2 * kSpreadSamples; }
+      rounding_(rounding_of(model, plan.arithmetic)) {}
 
 double Auditor::tolerance() const { return std::max(2e-4, 16 * rounding_); }
 
@@ -53,11 +47,13 @@ Tile Auditor::tile_for(const Evidence& evidence, int64_t sample) const {
 }
 
 Tensors Auditor::comparable(const Tensors& outputs, const Evidence& evidence) const {
-  Tensors values =
-      collect(outputs, [](const at::Tensor& output) { return output.cpu().to(at::kDouble); });
+  Tensors values = collect(outputs, [&](const at::Tensor& output) {
+    return output.to(options_.device).to(at::kDouble);
+  });
   if (!plan_.trimming) return values;
   const at::Tensor is_padding =
-      at::arange(plan_.full_length()) >= plan_.trimming->lengths(evidence.inputs).unsqueeze(1);
+      (at::arange(plan_.full_length()) >= plan_.trimming->lengths(evidence.inputs).unsqueeze(1))
+          .to(options_.device);
   for (const size_t i : plan_.trimming->outputs) {
     Shape shape = is_padding.sizes().vec();
     shape.resize(values[i].dim(), 1);
@@ -113,39 +109,23 @@ std::string Auditor::check(const Evidence& evidence, int64_t sample) {
     totals_.n_values += expected[i].numel();
   }
   totals_.n_rows += evidence.row_ids.size(0);
-  if (precision_ != "fp32") check_spread(evidence);
-  return {};
+  const bool is_split = plan_.arithmetic == Arithmetic::kSplit && !model_.has_half_precision;
+  return is_split ? check_split_error(actual, expected) : "";
 }
 
-void Auditor::check_spread(const Evidence& evidence) {
-  const Tensors inputs = to_device(evidence.inputs, options_.device);
-  const auto flat = [&](const Tensors& outputs) {
-    Tensors values = comparable(outputs, evidence);
-    values.resize(model_.outputs.size());
-    return at::cat(
-               collect(values,
-                       [](const at::Tensor& rows) { return rows.reshape({rows.size(0), 1, -1}); }),
-               2)
-        .nan_to_num(0, 0, 0);
+std::string Auditor::check_split_error(const Tensors& actual, const Tensors& expected) {
+  const auto sum_squares = [](const at::Tensor& x) {
+    return x.nan_to_num(0, 0, 0).square().sum().item<double>();
   };
-  Moments exact;
-  Moments errors;
-  for (int64_t sample = 0; sample < kSpreadSamples; ++sample) {
-    const at::Tensor expected = flat(model_.reference.run(inputs, tile_for(evidence, sample)));
-    errors.merge(Moments::of(flat(plan_.run(inputs, tile_for(evidence, sample))) - expected));
-    exact.merge(Moments::of(expected));
+  squares_.resize(expected.size());
+  for (size_t i = 0; i < expected.size(); ++i) {
+    auto& [of_errors, of_values] = squares_[i];
+    of_errors += sum_squares(actual[i] - expected[i]);
+    of_values += sum_squares(expected[i]);
+    if (const double error = std::sqrt(of_errors / of_values); error > kMostSplitError)
+      return fmt::format("an output is off by {:.2g} of its size", error);
   }
-  variance_ = exact.variance().sum(0) + (variance_.defined() ? variance_ : at::zeros({}));
-  noise_ = errors.variance().sum(0) + (noise_.defined() ? noise_ : at::zeros({}));
-  const auto share =
-      (noise_ / variance_).masked_select(variance_ > 0).clamp_max(1).mean().item<double>();
-  if (share > kMostNoise) {
-    refuse(
-        "--precision {} changes the spread of the samples: its rounding is {:.0f}% of their "
-        "variance, "
-        "and may be {:.0f}%. Use {}fp32",
-        precision_, 100 * share, 100 * kMostNoise, precision_ == "bf16" ? "fp16 or " : "");
-  }
+  return {};
 }
 
 }  // namespace dropcast

@@ -26,36 +26,30 @@ struct Evidence {
 /// Holds a plan against the file's own graph, on the same masks. It waits for the device.
 class Auditor {
  public:
-  /// All three must outlive it. `precision` is the job's, as the user names it.
-  Auditor(const Analysis& model, const Plan& plan, const SamplerOptions& options,
-          std::string precision);
+  /// All three must outlive it.
+  Auditor(const Analysis& model, const Plan& plan, const SamplerOptions& options);
 
-  /// Says how the evidence differs from the reference, or gives nothing if it does not. Refuses a
-  /// precision whose rounding changes the spread of the rows so far.
+  /// Says how the evidence differs from the reference, or gives nothing if it does not.
   std::string check(const Evidence& evidence, int64_t sample);
 
   const AuditTotals& totals() const { return totals_; }
-  /// The runs of the reference that checking a row takes.
-  int64_t n_runs() const;
   /// The relative difference that counts as rounding.
   double tolerance() const;
 
  private:
   Tile tile_for(const Evidence& evidence, int64_t sample) const;
-  /// On the host, in float64, and with zeros where trimming leaves an output out.
+  /// On the device, in float64, and with zeros where trimming leaves an output out.
   Tensors comparable(const Tensors& outputs, const Evidence& evidence) const;
-  void check_spread(const Evidence& evidence);
+  std::string check_split_error(const Tensors& actual, const Tensors& expected);
 
   const Analysis& model_;
   const Plan& plan_;
   const SamplerOptions& options_;
-  std::string precision_;
   double rounding_;  ///< The relative size of one rounding, in the coarsest type.
   AuditTotals totals_;
-  /// For each value of a row, over the rows so far: the variance of the reference, and that of the
-  /// plan's difference from it.
-  at::Tensor variance_;
-  at::Tensor noise_;
+  /// For each output, over the rows so far: the sums of squares of the plan's difference from the
+  /// reference, and of the reference.
+  std::vector<std::pair<double, double>> squares_;
 };
 
 }  // namespace dropcast

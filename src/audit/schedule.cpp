@@ -4,6 +4,7 @@
 #include <numeric>
 #include <span>
 
+#include "audit/rounding.h"
 #include "random/philox.h"
 
 namespace dropcast {
@@ -11,6 +12,11 @@ namespace {
 
 /// The most that are held, or run at once.
 constexpr int64_t kMostRowsAtOnce = 8;
+constexpr double kShare = 0.02;
+constexpr double kNodeSeconds = 2e-5;
+constexpr double kNodesInCheck = 50;
+/// No row is done in less time than it takes to read and to write.
+constexpr double kLeastRowSeconds = 1e-7;
 
 /// A number from 0 to `n` that is fixed, and in step with no order of the rows.
 int64_t scatter(int64_t index, int64_t n) {
@@ -46,15 +52,12 @@ int64_t AuditSchedule::sample_for(int64_t step) const {
 }
 
 AuditSchedule schedule_audit(const Analysis& model, const Plan& plan, const AuditedWork& work,
-                             int64_t n_runs, Range samples) {
-  constexpr double kShare = 0.02;
+                             Range samples) {
   // The plan runs at the most that the hardware gives, and the reference on one thread, a few rows
   // at a time. Each check may have extreme rows beside the scheduled ones.
   const double plan_flops_per_s = work.is_on_gpu ? 4e14 : 4e11 * work.n_threads;
   const double reference_flops_per_s = work.is_on_gpu ? 5e12 : 4e10;
   const double weight_bytes_per_s = work.is_on_gpu ? 5e11 : 2e9;
-  constexpr double kNodeSeconds = 2e-5;
-  constexpr double kNodesInCheck = 50;
   constexpr double kExtremes = 2;
   constexpr double kTrimmedShare = 0.25;
 
@@ -66,14 +69,12 @@ AuditSchedule schedule_audit(const Analysis& model, const Plan& plan, const Audi
       n_rows * (shared + sampled) / reference_flops_per_s +
       static_cast<double>(plan.shared_cost.weight_bytes + plan.sampled_cost.weight_bytes) /
           weight_bytes_per_s;
-  // No row is done in less time than it takes to read and to write.
-  constexpr double kLeastRowSeconds = 1e-7;
   const double row_s =
       kLeastRowSeconds + (plan.trimming ? kTrimmedShare : 1) *
                              (plan.shared_cost.flops / work.n_sharing +
                               plan.sampled_cost.flops * static_cast<double>(work.n_samples)) /
                              plan_flops_per_s;
-  const double rows_per_run = kExtremes * static_cast<double>(n_runs) * run_s / kShare / row_s;
+  const double rows_per_run = kExtremes * run_s / kShare / row_s;
 
   const int64_t n_together = std::clamp<int64_t>(model.reference_rows, 2, kMostRowsAtOnce);
   const int64_t n_filled =
@@ -85,6 +86,21 @@ AuditSchedule schedule_audit(const Analysis& model, const Plan& plan, const Audi
   const int64_t n_least = run_s < 0.01 ? 8 : 2;
   const int64_t stride = std::clamp<int64_t>(affordable, 1, ceil_div(work.n_rows, n_least));
   return {stride, std::max<int64_t>(stride * n_together / work.step_rows, 1), samples};
+}
+
+AuditSchedule schedule_rounding(const Analysis& model, int64_t n_rows, int64_t n_samples,
+                                bool is_on_gpu) {
+  const double flops_per_s = is_on_gpu ? 4e14 : 1e12;
+  const double exact_flops_per_s = is_on_gpu ? 2e13 : 4e10;
+  const auto [shared, sampled] = model.dense_flops;
+  const double gauge_s =
+      (static_cast<double>(model.graph.nodes.size()) + 2 * kNodesInCheck) * kNodeSeconds +
+      (shared + sampled * RoundingGauge::kSamples) / exact_flops_per_s;
+  const double row_s =
+      kLeastRowSeconds + (shared + sampled * static_cast<double>(n_samples)) / flops_per_s;
+  const auto affordable = static_cast<int64_t>(std::min(gauge_s / kShare / row_s, 1e15));
+  // Each quarter of a short run has a row, if that takes no time.
+  return {gauge_s < 0.005 ? std::min(affordable, ceil_div(n_rows, 4)) : affordable};
 }
 
 AuditTrail::Choice AuditTrail::choose(int64_t step, Range positions, const Tensors& inputs,

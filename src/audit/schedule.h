@@ -28,9 +28,12 @@ struct AuditedWork {
 };
 
 /// Spaces the rows so that the audit takes under 3% of a long run, on a cautious estimate of both.
-/// `n_runs` is as the auditor says.
 AuditSchedule schedule_audit(const Analysis& model, const Plan& plan, const AuditedWork& work,
-                             int64_t n_runs, Range samples);
+                             Range samples);
+
+/// Likewise, the rows on which the rounding is measured. They are the same on any number of ranks.
+AuditSchedule schedule_rounding(const Analysis& model, int64_t n_rows, int64_t n_samples,
+                                bool is_on_gpu);
 
 /// The rows of one rank's run that are to be audited, from their arrival to their check. One thread
 /// at a time may call it.

@@ -221,7 +221,7 @@ po::options_description rank_options(Settings& s) {
       ("sampler", value(s.sampler, "KIND"), "independent, or stratified for a smaller error from as many samples")
       ("tolerance", optional_value(s.tolerance, "E"), "A row stops once its standard error is under this; --samples is the cap")
       ("block-size", value(s.block_size, "N"), "The samples in a stratified block, and between two looks at the error")
-      ("precision", value(s.precision, "TYPE"), "Of matrix products: fp32, tf32, bf16 or fp16")
+      ("precision", value(s.precision, "TYPE"), "auto, fp32, tf32, bf16 or fp16. On a GPU, auto takes fp16 where the audit allows it")
       ("split", value(s.split, "WHAT"), "What the ranks divide: samples or rows")
       ("transport", value(s.transport, "NAME"), "auto, nccl or mpi")
       ("batch-size", count_value(s.batch_size, "--batch-size"), "Rows in a step (automatic)")

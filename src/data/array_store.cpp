@@ -20,8 +20,12 @@ void ArrayStore::write_at(const std::string& name, int64_t element, const at::Te
   const Output& output = outputs_.at(name);
   lock.unlock();
   const at::Tensor host = values.to(at::kCPU, output.dtype).contiguous();
-  output.file.write_at(output.data_offset + element * host.element_size(), host.const_data_ptr(),
-                       static_cast<int64_t>(host.nbytes()));
+  const int64_t offset = output.data_offset + element * host.element_size();
+  const auto n_bytes = static_cast<int64_t>(host.nbytes());
+  output.file.write_at(offset, host.const_data_ptr(), n_bytes);
+  // Else the disk would be idle until a checkpoint, and the job would then wait for all of it.
+  constexpr int64_t kLeastSyncedBytes = 1 << 20;
+  if (n_bytes >= kLeastSyncedBytes) output.file.start_syncing(offset, n_bytes);
 }
 
 void ArrayStore::write(const std::string& name, int64_t first_row, const at::Tensor& rows) {

@@ -43,12 +43,13 @@ at::Tensor Dataset::read_labels(const Inputs& set, const at::Tensor& row_ids) co
   return blank_label_.expand(with_rows(row_ids.numel(), blank_label_.sizes())).contiguous();
 }
 
-Batch Dataset::read(Range positions) const {
+Batch Dataset::read(Range positions, const Tensors& targets) const {
   std::vector<Tensors> pieces;
   for (size_t i = 0; i < sets_.size(); ++i) {
     const Range part = positions.overlap(spans_[i].positions);
     if (part.empty()) continue;
-    Batch batch = sets_[i].read(part.from(spans_[i].positions.begin));
+    Batch batch = sets_[i].read(part.from(spans_[i].positions.begin),
+                                take_rows(targets, part.from(positions.begin)));
     if (const int64_t bad =
             range_needer_.empty() ? -1 : first_flagged_row((batch.inputs[0] - 0.5).abs() > 0.501);
         bad >= 0) {
@@ -60,9 +61,12 @@ Batch Dataset::read(Range positions) const {
     }
     if (blank_label_.defined()) batch.labels = read_labels(sets_[i], batch.row_ids);
     sets_[i].check_unchanged();
+    if (!targets.empty()) batch.inputs.clear();
     pieces.push_back(batch.tensors());
   }
-  return Batch::of(join_rows(pieces));
+  Batch all = Batch::of(join_rows(pieces));
+  if (!targets.empty()) all.inputs = targets;
+  return all;
 }
 
 std::pair<std::string, std::string> Dataset::digests() const {

@@ -32,8 +32,8 @@ class Dataset {
   void check_labels(LabelCheck check);
   /// From then on, a row whose first input is not from 0 to 1 is refused, naming `needer`.
   void require_unit_range(std::string needer) { range_needer_ = std::move(needer); }
-  /// Thread-safe.
-  Batch read(Range positions) const;
+  /// Thread-safe. `targets` are as for `Inputs::read`.
+  Batch read(Range positions, const Tensors& targets = {}) const;
   /// Hashes of the files, and of those that they link to.
   std::pair<std::string, std::string> digests() const;
 

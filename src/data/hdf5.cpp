@@ -136,6 +136,7 @@ class Hdf5Array final : public Source {
   const Shape& shape() const override { return shape_; }
   at::ScalarType dtype() const override { return dtype_; }
   std::vector<FilePtr> files() const override { return files_; }
+  bool is_sequential() const override { return true; }
   std::string digest() const override {
     return files_[0]->digest() + key_ + (is_reversed_ || is_packed() ? " decoded" : "");
   }

@@ -194,13 +194,20 @@ at::Tensor Inputs::row_ids(Range positions) const {
                          : at::arange(positions.begin, positions.end, at::kLong);
 }
 
-Batch Inputs::read(Range positions) const {
+Batch Inputs::read(Range positions, const Tensors& targets) const {
   Batch batch{{}, row_ids(positions), {}};
   for (const Column& column : columns_) {
-    at::Tensor values = column.source->gather(batch.row_ids).view(with_rows(-1, column.row_shape));
+    const at::Tensor target = targets.empty() ? at::Tensor() : targets[batch.inputs.size()];
+    const bool is_direct = target.defined() && !rows_.defined() && column.divisor == 1 &&
+                           column.dtype == column.source->dtype();
+    if (is_direct) column.source->read_into(positions, target);
+    at::Tensor values =
+        is_direct ? target
+                  : column.source->gather(batch.row_ids).view(with_rows(-1, column.row_shape));
     if (column.divisor != 1)
       values = values.to(at::promote_types(column.dtype, at::kFloat)) / column.divisor;
-    batch.inputs.push_back(convert(values, column.dtype, batch.row_ids, column.path));
+    values = convert(values, column.dtype, batch.row_ids, column.path);
+    batch.inputs.push_back(target.defined() && !is_direct ? target.copy_(values) : values);
   }
   return batch;
 }

@@ -36,7 +36,8 @@ class Inputs {
   int64_t n_file_rows() const { return columns_.front().source->n_rows(); }
   at::Tensor row_ids(Range positions) const;
   /// On the CPU, in the model's dtypes, without labels. Refuses a NaN, naming its row. Thread-safe.
-  Batch read(Range positions) const;
+  /// If there are `targets`, one for each input, the rows go there.
+  Batch read(Range positions, const Tensors& targets = {}) const;
   /// Null if there are none.
   const Source* labels() const { return labels_.get(); }
   /// What the user calls the rows with these ids. Empty if they have no names.
@@ -46,6 +47,7 @@ class Inputs {
   bool needs_decoding() const {
     return columns_[0].source->is_images() || columns_[0].source->is_flat();
   }
+  bool is_sequential() const { return columns_[0].source->is_sequential(); }
   /// For each of `Batch::inputs`, its place among the model's inputs.
   Shape places() const;
   /// A hash of all the files and of the choice of rows.

@@ -1,5 +1,7 @@
 #include "data/raw_array.h"
 
+#include <c10/util/strides.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -33,6 +35,7 @@ class RawArray final : public Source {
   const Shape& shape() const override { return layout_.shape; }
   at::ScalarType dtype() const override { return layout_.dtype; }
   std::vector<FilePtr> files() const override { return {file_}; }
+  bool is_sequential() const override { return bytes_.is_sequential; }
   std::string digest() const override {
     if (bytes_.verify) bytes_.verify();
     return file_->digest() + key_;
@@ -59,6 +62,14 @@ class RawArray final : public Source {
         .as_strided({rows.size(), n_per_row}, {layout_.strides[0], run})
         .index_select(1, order.argsort())
         .view(shape);
+  }
+
+  void read_into(Range rows, const at::Tensor& target) const override {
+    if (layout_.is_big_endian || dtype() == at::kBool ||
+        at::IntArrayRef(layout_.strides) != at::IntArrayRef(c10::contiguous_strides(shape())))
+      return Source::read_into(rows, target);
+    bytes_.read_at(layout_.offset + rows.begin * layout_.strides[0] * item_bytes_,
+                   target.data_ptr(), target.numel() * item_bytes_);
   }
 
  private:

@@ -13,6 +13,7 @@ struct Bytes {
   std::function<void(int64_t offset, void* data, int64_t n_bytes)> read_at;
   /// Refuses bytes that differ from their checksum. Empty if they have none.
   std::function<void()> verify;
+  bool is_sequential = false;  ///< As `Source` says.
 
   static Bytes of(const FilePtr& file);
   /// Up to `n_bytes` from `offset`; fewer where the bytes end.

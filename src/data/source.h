@@ -22,6 +22,10 @@ class Source {
   virtual at::ScalarType dtype() const = 0;
   /// A contiguous CPU tensor.
   virtual at::Tensor read(Range rows) const = 0;
+  /// Into a contiguous tensor of this dtype, with as many elements.
+  virtual void read_into(Range rows, const at::Tensor& target) const {
+    target.copy_(read(rows).view(target.sizes()));
+  }
   /// A hash of the content. Refuses content that differs from a checksum stored with it.
   virtual std::string digest() const = 0;
 
@@ -33,6 +37,8 @@ class Source {
   /// A table's row is a list of numbers, which takes any shape with as many.
   virtual bool is_flat() const { return false; }
   virtual bool is_images() const { return false; }
+  /// Whether reads take turns, so that more threads would gain nothing.
+  virtual bool is_sequential() const { return false; }
 
   int64_t n_rows() const { return shape().at(0); }
   at::IntArrayRef row_shape() const { return at::IntArrayRef(shape()).slice(1); }

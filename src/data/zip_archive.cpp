@@ -50,7 +50,8 @@ Bytes ZipArchive::entry(const std::shared_ptr<ZipArchive>& archive, const std::s
   return {archive->path_,
           static_cast<int64_t>(status.size),
           std::bind_front(&ZipArchive::read, archive, name, is_stored),
-          {}};
+          {},
+          true};
 }
 
 void ZipArchive::verify(const std::string& name) {

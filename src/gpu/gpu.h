@@ -13,6 +13,9 @@
 namespace dropcast {
 
 struct Gpu {
+  /// The first generation with tensor cores for bf16 and TF32.
+  static constexpr int kAmpere = 8;
+
   int index = 0;  ///< CUDA's number for it in this process.
   std::string bus_id;
   std::string uuid;

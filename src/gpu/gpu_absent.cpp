@@ -16,7 +16,7 @@ void use_gpu(c10::Device /*device*/) { fail_without_cuda(); }
 void use_transfer_stream() { fail_without_cuda(); }
 void without_waiting(const std::function<void()>& /*work*/) { fail_without_cuda(); }
 std::function<void()> capture_graph(const std::function<void()>& /*work*/) { fail_without_cuda(); }
-void launch_host_code(const std::function<void()>& /*kernel*/) { fail_without_cuda(); }
+void launch_host_code(const HostLaunch& /*launch*/) { fail_without_cuda(); }
 void push_trace_range(const char* /*name*/) {}
 void pop_trace_range() {}
 

@@ -5,6 +5,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "gpu/gpu.h"
+#include "gpu/launch.h"
 #include "support/errors.h"
 
 namespace dropcast {
@@ -71,6 +72,14 @@ void use_gpu(c10::Device device) {
 
 void use_transfer_stream() {
   c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(/*isHighPriority=*/true));
+}
+
+void* current_stream() { return c10::cuda::getCurrentCUDAStream().stream(); }
+
+void check_launch(const char* name) {
+  const cudaError_t status = cudaGetLastError();
+  TORCH_CHECK(status == cudaSuccess, "the kernel ", name,
+              " can't start: ", cudaGetErrorString(status));
 }
 
 void push_trace_range(const char* name) { nvtxRangePushA(name); }

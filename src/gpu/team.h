@@ -6,11 +6,20 @@
 
 #ifdef __CUDACC__
 #define DROPCAST_HOST_DEVICE __host__ __device__ inline
+#define DROPCAST_DEVICE __device__ __forceinline__
 #define DROPCAST_UNROLL
+#define DROPCAST_UNROLL_ON_GPU _Pragma("unroll")
 #else
 #define DROPCAST_HOST_DEVICE inline
+#define DROPCAST_DEVICE inline
 #define DROPCAST_UNROLL _Pragma("GCC unroll 16")
+#define DROPCAST_UNROLL_ON_GPU
 #endif
+
+// Unrolled loops keep their arrays in registers. The second is over the numbers of a vector.
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define DROPCAST_FOR(i, n) DROPCAST_UNROLL_ON_GPU for (int i = 0; i < (n); ++i)
+#define DROPCAST_EACH(i) DROPCAST_FOR(i, 8)
 
 namespace dropcast {
 
@@ -28,14 +37,14 @@ struct Solo {
 
 /// These give every lane the result over all lanes. `team_max` passes over a NaN.
 template <typename Team, typename T>
-DROPCAST_HOST_DEVICE T team_sum(const Team& team, T value) {
+DROPCAST_DEVICE T team_sum(const Team& team, T value) {
   for (int distance = Team::kSize / 2; distance > 0; distance /= 2)
     value += team.exchange(value, distance);
   return value;
 }
 
 template <typename Team, typename T>
-DROPCAST_HOST_DEVICE T team_max(const Team& team, T value) {
+DROPCAST_DEVICE T team_max(const Team& team, T value) {
   for (int distance = Team::kSize / 2; distance > 0; distance /= 2) {
     const T other = team.exchange(value, distance);
     if (other > value) value = other;
@@ -43,23 +52,32 @@ DROPCAST_HOST_DEVICE T team_max(const Team& team, T value) {
   return value;
 }
 
-/// A launch has blocks of `kBlockThreads`, and its teams stride over the items.
-struct LaunchShape {
-  static constexpr int kBlockThreads = 256;
-  static constexpr int64_t kMostBlocks = 1 << 20;
+/// Kernels count in 32 bits, up to this.
+constexpr int64_t kMostIndex = (int64_t{1} << 31) - 1;
 
-  int64_t n_items = 0;
-  int team_size = 1;
+/// Divides numbers up to `kMostIndex` by a multiplication (Granlund and Montgomery, 1994).
+struct Divisor {
+  uint32_t value = 1;
+  uint32_t factor = 1;
+  uint32_t shift = 0;
 
-  DROPCAST_HOST_DEVICE int64_t teams_per_block() const { return kBlockThreads / team_size; }
-  DROPCAST_HOST_DEVICE int64_t n_blocks() const {
-    const int64_t n = n_items / teams_per_block() + 1;
-    return n < kMostBlocks ? n : kMostBlocks;
+  static Divisor of(int64_t number) {
+    const auto value = static_cast<uint64_t>(number);
+    uint32_t shift = 0;
+    while (uint64_t{1} << shift < value) ++shift;
+    return {static_cast<uint32_t>(value),
+            static_cast<uint32_t>((((uint64_t{1} << shift) - value) << 32) / value + 1), shift};
   }
-  DROPCAST_HOST_DEVICE int64_t first_item(uint32_t block, uint32_t thread) const {
-    return block * teams_per_block() + thread / team_size;
+
+  DROPCAST_HOST_DEVICE uint32_t quotient(uint32_t n) const {
+    return (static_cast<uint32_t>(static_cast<uint64_t>(n) * factor >> 32) + n) >> shift;
   }
-  DROPCAST_HOST_DEVICE int64_t stride() const { return n_blocks() * teams_per_block(); }
+  /// Gives the remainder, and leaves the quotient in `n`.
+  DROPCAST_HOST_DEVICE uint32_t take(uint32_t& n) const {
+    const uint32_t whole = n;
+    n = quotient(n);
+    return whole - n * value;
+  }
 };
 
 }  // namespace dropcast

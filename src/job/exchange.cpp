@@ -13,7 +13,7 @@ Exchange::Exchange(const Setup& setup, Recorder* recorder, PhaseTimes& times)
       recorder_(recorder),
       times_(times),
       row_group_(setup.grid.row_group(setup.world.rank())),
-      readers_(setup.is_leader() ? setup.n_workers() : 0, [&setup] { setup.use_device(); }) {}
+      reader_(setup, times, [this](int64_t step) { return positions(step); }) {}
 
 Range Exchange::positions(int64_t step, int row_group) const {
   return setup_.grid.batch(setup_.rows, setup_.sampling.tiling.batch_rows, step, row_group);
@@ -23,27 +23,10 @@ bool Exchange::vote(bool wants_to_stop) {
   return setup_.world.all().max(wants_to_stop ? 1 : 0) == 1;
 }
 
-Batch Exchange::read_ahead(int64_t step) {
-  const int64_t n_ahead = std::max(setup_.n_workers(), 1);
-  for (int64_t next = step + std::ssize(reads_); next < step + n_ahead && !positions(next).empty();
-       ++next) {
-    reads_.push_back(readers_.submit([this, next] {
-      const auto timed = times_.measure(Phase::kReading);
-      const Batch batch = setup_.dataset->read(positions(next));
-      return setup_.device.is_cpu()
-                 ? batch
-                 : batch.map([](const at::Tensor& rows) { return rows.pin_memory(); });
-    }));
-  }
-  Batch batch = reads_.front().get();
-  reads_.pop_front();
-  return batch;
-}
-
 Batch Exchange::broadcast(int64_t step) {
   const int64_t n_rows = positions(step).size();
   if (n_rows == 0) return {};
-  const Batch source = setup_.is_leader() ? read_ahead(step) : setup_.examples;
+  const Batch source = setup_.is_leader() ? reader_.take(step) : setup_.examples;
   const auto timed = times_.measure(Phase::kBroadcast);
   return source.map([&](const at::Tensor& rows) {
     at::Tensor tensor = setup_.is_leader() ? upload(rows, setup_.device)

@@ -1,11 +1,8 @@
 #pragma once
 
-#include <deque>
-#include <future>
-
+#include "job/batch_reader.h"
 #include "job/recorder.h"
 #include "job/setup.h"
-#include "support/worker.h"
 
 namespace dropcast {
 
@@ -42,7 +39,6 @@ class Exchange {
   void gather(int64_t step, const Batch& batch, Share& share);
 
  private:
-  Batch read_ahead(int64_t step);
   /// A rank has one entry in `moments` for each `unit` samples of its share.
   void all_gather(Moments& moments, int64_t unit);
   void pass_to_leader(Moments& plain, const Moments& like) const;
@@ -51,8 +47,7 @@ class Exchange {
   Recorder* recorder_;
   PhaseTimes& times_;
   int row_group_;
-  std::deque<std::future<Batch>> reads_;
-  Workers readers_;
+  BatchReader reader_;
 };
 
 }  // namespace dropcast

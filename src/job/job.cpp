@@ -13,11 +13,11 @@ void say(const Setup& setup, const std::string& text) {
 }
 
 std::string opening_text(const Setup& setup) {
-  std::string text =
-      fmt::format("dropcast: rows {}, samples {}, sites {}, on {} {} rank{} ({})\n", setup.rows.end,
-                  setup.settings.samples, std::ranges::count_if(setup.model.sites, &Site::is_on),
-                  setup.world.size(), setup.device.is_cpu() ? "CPU" : "GPU",
-                  setup.world.size() == 1 ? "" : "s", setup.transport->name());
+  std::string text = fmt::format(
+      "dropcast: rows {}, samples {}, sites {}, on {} {} rank{} ({}), in {}\n", setup.rows.end,
+      setup.settings.samples, std::ranges::count_if(setup.model.sites, &Site::is_on),
+      setup.world.size(), setup.device.is_cpu() ? "CPU" : "GPU", setup.world.size() == 1 ? "" : "s",
+      setup.transport->name(), setup.precision.name());
   if (!setup.transport_note.empty()) {
     text += fmt::format("dropcast: using MPI, since NCCL can't serve: {}\n", setup.transport_note);
   }
@@ -27,9 +27,18 @@ std::string opening_text(const Setup& setup) {
         "rows apart\n",
         setup.model.runs_alone);
   }
+  for (const std::string& note : list_plain_paths(setup))
+    text += fmt::format("dropcast: taking the plain path for {}\n", note);
   if (setup.rows.begin > 0)
     text += fmt::format("dropcast: resuming from row {}\n", setup.rows.begin);
   return text;
+}
+
+Rounding merge_over_ranks(const Group& ranks, const Rounding& own) {
+  Rounding all;
+  for (const std::string& text : ranks.all_gather(json_text(to_json(own))))
+    all.merge(rounding_from(Json::parse(text)));
+  return all;
 }
 
 }  // namespace
@@ -58,7 +67,8 @@ bool run_job(const World& world, const Settings& settings, const std::atomic<boo
     world.together([&] {
       if (recorder) recorder->start_again();
     });
-    setup.turn_rewrites_off(outcome.mismatch);
+    setup.rounding.merge(merge_over_ranks(world.all(), outcome.rounding));
+    setup.step_back(outcome.mismatch);
     outcome = run_steps(setup, recorder ? &*recorder : nullptr, wants_to_stop, times.phases);
   }
   world.together([&] {
@@ -69,6 +79,7 @@ bool run_job(const World& world, const Settings& settings, const std::atomic<boo
     say(setup, "dropcast: stopped on request. Run it again with --resume to continue\n");
     return false;
   }
+  setup.rounding.merge(merge_over_ranks(world.all(), outcome.rounding));
   const Json ranks = describe_ranks(setup, outcome, times.phases);
   world.together([&] {
     if (recorder) say(setup, closing_text(publish_results(setup, recorder->store(), ranks, times)));

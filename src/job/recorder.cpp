@@ -1,5 +1,6 @@
 #include "job/recorder.h"
 
+#include "gpu/fence.h"
 #include "support/errors.h"
 
 namespace dropcast {
@@ -40,7 +41,8 @@ Arrays finish_rows(const Setup& setup, const Batch& batch, const Estimate& estim
       arrays.push_back({kPlainPrefix + array.name, array.rows});
     }
   }
-  for (Array& array : arrays) array.rows = array.rows.cpu();
+  for (Array& array : arrays) array.rows = download(array.rows);
+  Fence(setup.device).wait();
   return arrays;
 }
 
@@ -49,7 +51,8 @@ Recorder::Recorder(const Setup& setup, PhaseTimes& times)
       times_(times),
       store_(setup.folder->open_store()),
       progress_(setup.rows.end, setup.rows.begin, setup.settings.quiet),
-      n_done_(setup.rows.begin) {}
+      n_done_(setup.rows.begin),
+      helpers_(setup.device.is_cpu() ? 0 : std::min(setup.placements[0].n_threads, 8) - 1) {}
 
 void Recorder::enqueue(std::function<void()> job) {
   for (; pending_.size() > 1; pending_.pop_front()) pending_.front().get();
@@ -66,15 +69,26 @@ void Recorder::enqueue(std::function<void()> job) {
 }
 
 void Recorder::write_set(const SetSpan& span, Range positions, const Arrays& arrays) {
+  // A thread's share must be worth waking it for.
+  constexpr size_t kLeastHandedBytes = 1 << 18;
   const Range part = positions.overlap(span.positions);
+  std::vector<std::future<void>> writes;
   for (const auto& [name, rows] : arrays) {
     if (part.empty() || (needs_labels(name) && !span.has_labels)) continue;
     if (name.starts_with(kPlainPrefix) && !span.prefix.empty()) continue;
     store_.create(span.prefix + name, with_rows(span.positions.size(), rows.sizes().slice(1)),
                   rows.scalar_type());
-    store_.write(span.prefix + name, part.begin - span.positions.begin,
-                 take_rows(rows, part.from(positions.begin)));
+    const auto write = [this, file = span.prefix + name, first = part.begin - span.positions.begin,
+                        own = take_rows(rows, part.from(positions.begin))] {
+      store_.write(file, first, own);
+    };
+    if (rows.nbytes() < kLeastHandedBytes) {
+      write();
+    } else {
+      writes.push_back(helpers_.submit(write));
+    }
   }
+  for (std::future<void>& write : writes) write.get();
 }
 
 void Recorder::write(Range positions, Arrays arrays) {
@@ -108,7 +122,8 @@ void Recorder::write_samples(Range positions, Range samples, const at::Tensor& v
 }
 
 void Recorder::checkpoint() {
-  setup_.folder->checkpoint(setup_.identity.get(), n_done_, setup_.mismatches);
+  setup_.folder->checkpoint(setup_.identity.get(), n_done_, setup_.mismatches,
+                            setup_.precision.checkpoint());
   since_checkpoint_ = {};
 }
 

@@ -43,6 +43,7 @@ class Recorder {
   int64_t n_done_;
   Stopwatch since_checkpoint_;
   std::deque<std::future<void>> pending_;
+  Workers helpers_;  ///< They write the large arrays of a GPU's batch side by side.
   Workers writer_{1};
 };
 

@@ -77,8 +77,9 @@ void check_data_settings(const Settings& settings) {
 void check_sampling_settings(Settings& settings) {
   check_range("--samples", settings.samples, 1, kMostSamples);
   check_choice("--sampler", settings.sampler, {"independent", "stratified"});
-  check_choice("--precision", settings.precision, {"fp32", "tf32", "bf16", "fp16"});
-  if (settings.precision != "fp32" && (settings.no_rewrites || settings.no_audit)) {
+  check_choice("--precision", settings.precision, {"auto", "fp32", "tf32", "bf16", "fp16"});
+  if (settings.precision != "auto" && settings.precision != "fp32" &&
+      (settings.no_rewrites || settings.no_audit)) {
     refuse(
         "--precision {} is a rewrite that the audit must check, so it does not go with "
         "--no-rewrites or --no-audit",

@@ -102,14 +102,18 @@ Setup::Setup(const World& ranks, Settings given)
   const Json before = Json::parse(
       world.all().broadcast(json_text(folder ? folder->previous_mismatches() : Json::array())));
   mismatches = before.get<std::vector<std::string>>();
-  if (!is_finished)
-    plan_with(settings.no_rewrites ? Rewrites::kNone
-                                   : static_cast<Rewrites>(std::min<size_t>(mismatches.size(), 2)));
+  if (is_finished) return;
+  choose_kernels();
+  plan_with(settings.no_rewrites ? Rewrites::kNone
+                                 : static_cast<Rewrites>(std::min<size_t>(mismatches.size(), 2)));
 }
 
 int Setup::n_workers() const {
-  const bool decodes = dataset && dataset->main().needs_decoding();
-  return settings.workers.value_or(decodes ? std::min(placements[world.rank()].n_threads, 16) : 1);
+  const int n_threads = placements[world.rank()].n_threads;
+  if (dataset && dataset->main().needs_decoding())
+    return settings.workers.value_or(std::min(n_threads, 16));
+  const bool is_parallel = dataset && !device.is_cpu() && !dataset->main().is_sequential();
+  return settings.workers.value_or(is_parallel ? std::min(n_threads, 8) : 1);
 }
 
 void Setup::use_device() const {
@@ -144,7 +148,7 @@ void Setup::make_model_and_task(const ModelFile& file, const Shape& places) {
            fmt::join(scores, ", "));
   }
   if (dataset) prepare_dataset();
-  check_kernels(device);
+  check_masks(device);
 }
 
 void Setup::prepare_dataset() {
@@ -200,6 +204,8 @@ void Setup::find_start(const std::string& model_digest) {
     // All sites are wanted either way. A file saved in eval mode needs it said.
     if (before.at("sites").empty() && identity.get().at("sites") == Json{"*"})
       before.erase("sites");
+    // A run in float32, as all were by default in release 0.1, stays so under auto.
+    if (before.at("precision") == "fp32" && settings.precision == "auto") before.erase("precision");
     if (const std::string changed = first_difference(before, identity.get()); !changed.empty()) {
       refuse(
           "can't resume {}: the setting {} has changed since that run began. Use the same "

@@ -8,6 +8,7 @@
 #include "cluster/grid.h"
 #include "cluster/placement.h"
 #include "data/dataset.h"
+#include "job/precision.h"
 #include "job/timer.h"
 #include "results/folder.h"
 #include "results/table.h"
@@ -41,7 +42,13 @@ struct Setup {
   StoppingRule stopping;
   /// What the task makes of one row and one sample, for shapes and dtypes.
   Features example_features;
+  Kernels kernels;  ///< Those that all ranks have.
+  /// What takes the plain path on a GPU for want of a kernel, and why.
+  std::vector<std::string> kernel_notes;
+  Precision precision;
   Plan plan;
+  Plan exact_plan;    ///< If the plan rounds: the same in plain float32.
+  Rounding rounding;  ///< On the first rows. It stays if it has ruled fp16 out.
   SamplerOptions sampling;
   /// What the audit has found, each of which has turned some rewrites off.
   std::vector<std::string> mismatches;
@@ -59,19 +66,23 @@ struct Setup {
   bool scores_plain_pass() const;
   /// Makes the calling thread compute on this rank's device.
   void use_device() const;
-  Auditor make_auditor() const { return {model, plan, sampling, settings.precision}; }
-  AuditSchedule audit_schedule(const Auditor& auditor) const;
+  Auditor make_auditor() const { return {model, plan, sampling}; }
+  RoundingGauge make_gauge() const { return {plan, exact_plan, sampling, settings.samples}; }
+  AuditSchedule audit_schedule() const;
 
-  /// Collective. After a mismatch: says so, plans with fewer rewrites, and makes all rows undone.
-  /// Throws if the plan had none.
-  void turn_rewrites_off(const std::string& mismatch);
+  /// Collective. After the audit has found a fault: says so, plans with a finer arithmetic or else
+  /// with fewer rewrites, and makes all rows undone. Throws if there is no such plan.
+  void step_back(const std::string& fault);
 
  private:
   void check_agreement(const std::string& what, const std::string& text) const;
   void make_model_and_task(const ModelFile& file, const Shape& places);
   void prepare_dataset();
   void describe_statistics();
+  void choose_kernels();
   void plan_with(Rewrites rewrites);
+  void turn_rewrites_off(const std::string& mismatch);
+  std::string gauge_first_rows();
   void choose_sizes();
   std::string audit_first_rows() const;
   void find_start(const std::string& model_digest);

@@ -1,35 +1,82 @@
-// The part of the set-up that is done again when the audit turns rewrites off.
+// The part of the set-up that is done again when the audit has found a fault.
 
-#include "job/precision.h"
 #include "job/setup.h"
+#include "sampler/kernel_checks.h"
 #include "sampler/self_check.h"
 #include "support/errors.h"
 
 namespace dropcast {
 
-void Setup::plan_with(Rewrites rewrites) {
-  std::string mismatch;
+void Setup::choose_kernels() {
+  const std::optional<Gpu>& gpu = placements[world.rank()].gpu;
+  std::vector<std::string> reasons;
   world.together([&] {
-    if (settings.precision != "fp32" && !model.runs_alone.empty()) {
-      refuse("--precision {} is not for this model, which runs as its file has it because of {}",
-             settings.precision, model.runs_alone);
-    }
-    plan = {};
-    // Every rank must choose the same rewrites, so all weigh them by the largest share.
-    plan = make_plan(
-        model, {rewrites, device, grid.samples(0, settings.samples).size(), task->ignores_padding(),
-                product_dtype(settings.precision), settings.precision == "tf32"});
-    choose_sizes();
-    if (!settings.no_audit) mismatch = audit_first_rows();
+    precision = Precision(settings, model, gpu.has_value());
+    if (gpu && !settings.no_rewrites && model.runs_alone.empty())
+      reasons = check_gpu_kernels(*gpu, model.graph, precision.arithmetic(), kernels);
   });
-  mismatch = first_nonempty(world.all(), mismatch);
-  if (!mismatch.empty()) return turn_rewrites_off(mismatch);
+  for (size_t i = 0; i < reasons.size(); ++i) {
+    const auto kernel = static_cast<Kernel>(i);
+    kernels.set(kernel, world.all().max(kernels.has(kernel) ? 0 : 1) == 0);
+    if (const std::string reason = first_nonempty(world.all(), reasons[i]); !reason.empty())
+      kernel_notes.push_back(fmt::format("{}: {}", kKernelNames.at(i), reason));
+  }
+  precision.limit_to(kernels);
+  const Json before =
+      Json::parse(world.all().broadcast(json_text(folder ? folder->previous() : Json())));
+  world.together([&] {
+    if (!before.is_null()) precision.resume(before.value("precision", Json()), rows.begin);
+  });
+}
+
+void Setup::plan_with(Rewrites rewrites) {
+  std::string fault;
+  world.together([&] {
+    plan = {};
+    exact_plan = {};
+    // Every rank must choose the same rewrites, so all weigh them by the largest share.
+    PlanRequest request{rewrites,
+                        device,
+                        grid.samples(0, settings.samples).size(),
+                        task->ignores_padding(),
+                        precision.arithmetic(),
+                        kernels};
+    plan = make_plan(model, request);
+    choose_sizes();
+    if (!settings.no_audit) fault = audit_first_rows();
+    if (!fault.empty() || is_float32(plan.arithmetic)) return;
+    // No rewrite that weighs a rank's share of the samples may change what is measured.
+    request.n_samples = 1;
+    request.arithmetic = Arithmetic::kFloat;
+    exact_plan = make_plan(model, request);
+    fault = gauge_first_rows();
+  });
+  fault = first_nonempty(world.all(), fault);
+  if (!fault.empty()) return step_back(fault);
   world.together([&] {
     if (sampling.tiling.replayed_items == 0) return;
     const Batch first = examples.map([&](const at::Tensor& tensor) { return tensor.to(device); });
     if (!can_replay(plan, *task, first.inputs, first.labels, make_auditor().tolerance()))
       sampling.tiling.replayed_items = 0;
   });
+}
+
+void Setup::step_back(const std::string& fault) {
+  rows.begin = 0;
+  const std::string news = precision.step_back(fault);
+  if (news.empty()) return turn_rewrites_off(fault);
+  if (world.is_root() && !settings.quiet) fmt::print(stderr, "dropcast: {}\n", news);
+  plan_with(plan.rewrites);
+}
+
+std::string Setup::gauge_first_rows() {
+  const Batch first = examples.map([&](const at::Tensor& tensor) { return tensor.to(device); });
+  rounding = {};
+  for (int64_t row = 0; row < first.row_ids.size(0); ++row) {
+    rounding.merge(make_gauge().measure(take_rows(first.inputs, {row, row + 1}),
+                                        take_rows(first.row_ids, {row, row + 1})));
+  }
+  return precision.judge(rounding);
 }
 
 void Setup::turn_rewrites_off(const std::string& mismatch) {
@@ -42,7 +89,7 @@ void Setup::turn_rewrites_off(const std::string& mismatch) {
           "device does not give the same twice",
           mismatch);
     }
-    if (!has_kernels && settings.precision != "fp32")
+    if (!has_kernels && !is_float32(plan.arithmetic))
       refuse("--precision {} is too coarse for this model: {}. Use fp32", settings.precision,
              mismatch);
   });
@@ -53,7 +100,6 @@ void Setup::turn_rewrites_off(const std::string& mismatch) {
                mismatch, has_kernels ? "most" : "all");
   }
   mismatches.push_back(mismatch);
-  rows.begin = 0;
   plan_with(has_kernels ? Rewrites::kBatching : Rewrites::kNone);
 }
 
@@ -78,7 +124,7 @@ void Setup::choose_sizes() {
               choose_tiling(plan, work)};
 }
 
-AuditSchedule Setup::audit_schedule(const Auditor& auditor) const {
+AuditSchedule Setup::audit_schedule() const {
   // With a tolerance, only the first block is certain to be drawn.
   const auto certain = [&](Range share) {
     return stopping.tolerance ? share.piece(0, stopping.block) : share;
@@ -89,7 +135,7 @@ AuditSchedule Setup::audit_schedule(const Auditor& auditor) const {
                          sampling.tiling.divides_shared ? grid.group_size : 1,
                          std::ranges::max(placements, {}, &Placement::n_threads).n_threads,
                          least_gpu_bytes(placements) > 0};
-  return schedule_audit(model, plan, work, auditor.n_runs(), certain(samples()));
+  return schedule_audit(model, plan, work, certain(samples()));
 }
 
 // A plan that fails here has failed where the file's graph has run.
@@ -112,6 +158,7 @@ std::string Setup::audit_first_rows() const {
     if (plan.rewrites == Rewrites::kNone) throw;
     return error.what();
   }
+  if (sampler.has_overflowed()) return precision.overflow();
   return make_auditor().check(
       {to_device(first.inputs, at::kCPU), first.row_ids.cpu(), join_rows(tap->outputs)},
       tap->sample);

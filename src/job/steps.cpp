@@ -22,7 +22,9 @@ class Steps {
         sampler_(setup.plan, *setup.task, sampler_options()),
         exchange_(setup, recorder, times),
         auditor_(setup.make_auditor()),
-        trail_(setup.audit_schedule(auditor_)),
+        trail_(setup.audit_schedule()),
+        gauged_(schedule_rounding(setup.model, setup.rows.end, setup.settings.samples,
+                                  !setup.device.is_cpu())),
         lane_(1, [&setup] {
           setup.use_device();
           if (!setup.device.is_cpu()) use_transfer_stream();
@@ -38,7 +40,7 @@ class Steps {
       arriving = broadcast(step + 1);
       if (exchange_.positions(step).empty()) {
         wait(leaving);
-        leaving = in_lane([this, step, arrival] { audit(step, *arrival); });
+        leaving = in_lane([this, step, arrival] { audit(step, *arrival, nullptr); });
         continue;
       }
       Fence begun(setup_.device);
@@ -48,7 +50,7 @@ class Steps {
       leaving = hand_over([this, step, arrival, share = std::move(share), begun = std::move(begun),
                            ended = std::move(ended)]() mutable {
         if (!setup_.device.is_cpu()) gpu_s_ += begun.seconds_until(ended);
-        audit(step, *arrival);
+        audit(step, *arrival, &share);
         if (mismatch_.empty()) exchange_.gather(step, arrival->batch, share);
       });
     }
@@ -57,8 +59,8 @@ class Steps {
     wait(leaving);
     // What this thread measured there is only the time to queue the work.
     if (!setup_.device.is_cpu()) times_.set(Phase::kCompute, gpu_s_);
-    return {step == exchange_.n_steps(), shrunk_, sampler_.n_replayed_tiles(), auditor_.totals(),
-            mismatch_};
+    return {step == exchange_.n_steps(), shrunk_,   sampler_.n_replayed_tiles(),
+            auditor_.totals(),           rounding_, mismatch_};
   }
 
  private:
@@ -138,12 +140,43 @@ class Steps {
   }
 
   /// In the lane, and collective like the next one. It comes before the step's rows are written.
-  void audit(int64_t step, const Arrival& arrival) {
+  /// `share` is null on a rank that has no rows in this step.
+  void audit(int64_t step, const Arrival& arrival, Share* share) {
+    if (!is_float32(setup_.plan.arithmetic) && mismatch_.empty()) {
+      mismatch_ = first_nonempty(
+          setup_.world.all(), share != nullptr ? judge_rounding(step, arrival.batch, *share) : "");
+    }
     {
       const auto timed = times_.measure(Phase::kAudit);
       trail_.hold(arrival.audited, arrival.batch.inputs, arrival.batch.row_ids);
     }
     if (trail_.schedule().is_due(step)) check_held_rows();
+  }
+
+  /// The ranks of a group take turns at the rows on which it is measured.
+  std::string judge_rounding(int64_t step, const Batch& batch, Share& share) {
+    const auto timed = times_.measure(Phase::kAudit);
+    // Rounding can make a NaN without any overflow, as under a root.
+    if (sampler_.has_overflowed() || (setup_.settings.precision == "auto" && !is_finite(share)))
+      return setup_.precision.overflow();
+    const Range positions = exchange_.positions(step);
+    for (const int64_t position : gauged_.pick(positions)) {
+      const bool is_done = position < setup_.examples.row_ids.numel();
+      if (is_done || position / gauged_.stride % setup_.group.size() != setup_.group.rank())
+        continue;
+      const Range row = Range{position, position + 1}.from(positions.begin);
+      rounding_.merge(
+          setup_.make_gauge().measure(take_rows(batch.inputs, row), take_rows(batch.row_ids, row)));
+    }
+    return setup_.precision.judge(rounding_);
+  }
+
+  bool is_finite(Share& share) const {
+    const at::Tensor sampled =
+        setup_.stopping.tolerance ? share.tally.estimate().mean : share.tally.samples().values;
+    return std::ranges::all_of(std::array{sampled, share.plain.values}, [](const at::Tensor& x) {
+      return !x.defined() || std::isfinite(x.sum().item<double>());
+    });
   }
 
   void check_held_rows() {
@@ -241,9 +274,11 @@ class Steps {
   double gpu_s_ = 0;
   Sampler sampler_;
   Exchange exchange_;
-  // These three are the lane's.
+  // These five are the lane's.
   Auditor auditor_;
   AuditTrail trail_;
+  AuditSchedule gauged_;
+  Rounding rounding_;
   std::string mismatch_;
   Workers lane_;
 };

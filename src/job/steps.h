@@ -13,6 +13,7 @@ struct Outcome {
   std::optional<Tiling> shrunk;  ///< The sizes in the end, if memory ran out.
   int64_t n_replayed_tiles = 0;
   AuditTotals audited;
+  Rounding rounding;
   /// What the audit has found, on any rank. The steps then have stopped, and no row can be trusted.
   std::string mismatch;
 };

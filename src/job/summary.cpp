@@ -41,6 +41,7 @@ Json describe_work(const Setup& setup) {
                {"shared_flops_per_row", setup.model.dense_flops.first},
                {"sampled_flops_per_row", setup.model.dense_flops.second}};
   if (!setup.model.runs_alone.empty()) work["runs_alone_because_of"] = setup.model.runs_alone;
+  if (!setup.device.is_cpu()) work["plain_paths"] = list_plain_paths(setup);
   work.update(describe_tiles(setup.sampling.tiling));
   return work;
 }
@@ -107,6 +108,15 @@ Json describe_sites(const std::vector<Site>& sites) {
 
 }  // namespace
 
+std::vector<std::string> list_plain_paths(const Setup& setup) {
+  std::vector<std::string> notes = setup.kernel_notes;
+  if (!setup.plan.plain_sites.empty()) {
+    notes.push_back(fmt::format("the sites {}: no fast kernel takes their dtype or shape",
+                                some_names(setup.plan.plain_sites)));
+  }
+  return notes;
+}
+
 Json describe_ranks(const Setup& setup, const Outcome& outcome, const PhaseTimes& times) {
   Json mine = {{"rank", setup.world.rank()}};
   mine.update(describe_placement(setup.placements[setup.world.rank()]));
@@ -144,6 +154,7 @@ Json publish_results(const Setup& setup, ArrayStore& store, const Json& ranks,
                                            })},
                   {"transport", setup.transport->name()},
                   {"work", describe_work(setup)},
+                  {"precision", setup.precision.describe(setup.rounding)},
                   {"audit", describe_audit(setup, ranks)},
                   {"ranks", ranks},
                   {"identity", setup.identity.get()}});

@@ -10,6 +10,9 @@ struct RunTimes {
   PhaseTimes phases;
 };
 
+/// What runs without a fast kernel on a GPU, each with the reason.
+std::vector<std::string> list_plain_paths(const Setup& setup);
+
 /// Collective. One entry for each rank: where it ran and its time by phase.
 Json describe_ranks(const Setup& setup, const Outcome& outcome, const PhaseTimes& times);
 /// On rank 0, once every row is stored: works out the metrics, writes the files for people, and

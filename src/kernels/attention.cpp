@@ -129,11 +129,9 @@ at::Tensor score(const Attention& given, Range queries, int64_t n_keys) {
   return scores.add_(bias.size(-2) > 1 ? bias.narrow(-2, queries.begin, queries.size()) : bias);
 }
 
-at::Tensor weigh(at::Tensor scores, bool may_be_blind, const Stream& stream, const Drop& drop,
-                 const Tile& tile) {
+at::Tensor weigh(const at::Tensor& scores, bool may_be_blind, const Stream& stream,
+                 const Drop& drop, const Tile& tile) {
   const bool draws = tile.row_ids.defined();
-  if (draws && !scores.is_cpu())
-    return apply_softmax_dropout(std::move(scores), true, stream, drop, tile);
   at::Tensor weights = at::softmax(scores, -1);
   // A query that may look at no key gets zeros.
   if (may_be_blind) weights.masked_fill_(scores.amax(-1, true).isneginf(), 0);

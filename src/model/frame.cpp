@@ -27,10 +27,7 @@ bool is_out_of_memory(const c10::Error& error) {
 }
 
 void call_op(const Node& node, Stack& stack, const Tile& tile) {
-  if (!node.autocast) {
-    const bool overwrites = node.in_place && is_only_reference(stack[0].toTensor());
-    return (overwrites ? node.in_place : node.op)->call(stack, node, tile);
-  }
+  if (!node.autocast) return node.op->call(stack, node, tile);
   const at::DeviceType type = tile.device.type();
   at::autocast::set_autocast_dtype(type, *node.autocast);
   at::autocast::set_autocast_enabled(type, true);

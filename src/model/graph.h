@@ -69,8 +69,6 @@ struct Node {
   std::optional<at::ScalarType> autocast;  ///< The dtype of the `torch.autocast` block around it.
   std::optional<Site> site;                ///< For an op that draws.
   std::shared_ptr<const Program> body;     ///< For an op that runs a graph.
-  /// Stands in for `op` where nothing else refers to the first argument.
-  OpPtr in_place;
   /// For attention: the recorded source line is the whole call, and passes no rate.
   bool is_written_without_rate = false;
 

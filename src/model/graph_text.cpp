@@ -37,8 +37,8 @@ std::string to_text(const Type& type, int64_t full_length) {
 }
 
 std::string call_text(const Node& node) {
-  std::string text = fmt::format("{}{}({})", node.in_place ? "reusing " : "", node.op->name,
-                                 fmt::join(collect(node.args, operand_text), ", "));
+  std::string text =
+      fmt::format("{}({})", node.op->name, fmt::join(collect(node.args, operand_text), ", "));
   if (node.autocast) text += " autocast " + dtype_text(*node.autocast);
   if (node.site) text += site_text(*node.site);
   if (!node.body) return text;

@@ -89,10 +89,6 @@ OpPtr pure_variant(const Op& op) {
   return find_variant(op, op.name.substr(0, op.name.size() - 1));
 }
 
-OpPtr in_place_variant(const Op& op) {
-  return op.handle ? find_variant(op, op.name + "_") : nullptr;
-}
-
 OpPtr own_op(const std::string& name, std::vector<std::string> arg_names, Op::Call call) {
   return std::make_shared<const Op>(
       Op{"dropcast::" + name, std::move(call), std::move(arg_names), std::nullopt});

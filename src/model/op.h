@@ -34,6 +34,8 @@ struct Tile {
   int64_t length = 0;
   /// The run is the audit's reference, so ATen does what a kernel of ours would.
   bool is_reference = false;
+  /// int32 [1] on a GPU, or undefined. It is set to 1 when a value is beyond its format's range.
+  at::Tensor overflow;
 
   int64_t batch_size() const { return n_rows * n_samples; }
 };
@@ -60,9 +62,8 @@ using OpPtr = std::shared_ptr<const Op>;
 OpPtr find_aten_op(const std::string& name);
 OpPtr aten_op(const std::string& name);
 
-/// For `relu_`, `relu`, and the other way round. Null if there is none with the same arguments.
+/// For `relu_`, `relu`. Null if there is none with the same arguments.
 OpPtr pure_variant(const Op& op);
-OpPtr in_place_variant(const Op& op);
 
 /// An op named "dropcast::<name>".
 OpPtr own_op(const std::string& name, std::vector<std::string> arg_names, Op::Call call);

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "model/edit.h"
+#include "model/traits.h"
 #include "plan/observer.h"
 #include "plan/rewrites.h"
+#include "sites/draw.h"
 
 namespace dropcast {
 namespace {
@@ -18,6 +20,18 @@ Plan plan_without_rewrites(const Analysis& analysis) {
   return plan;
 }
 
+std::vector<std::string> find_plain_sites(const Graph& graph, const PlanRequest& request) {
+  const bool may_fuse_attention =
+      request.kernels.has(Kernel::kAttention) && request.arithmetic != Arithmetic::kFloat;
+  std::vector<std::string> names;
+  for (const Node& node : graph.nodes) {
+    if (node.op == site_op() ? node.site->is_dropout()
+                             : node.op == attention_op() && may_fuse_attention)
+      names.push_back(node.site->name);
+  }
+  return names;
+}
+
 }  // namespace
 
 Tensors Plan::run(const Tensors& inputs, Tile tile) const {
@@ -27,17 +41,20 @@ Tensors Plan::run(const Tensors& inputs, Tile tile) const {
   return sampled.run(shared.run(inputs, rows), tile);
 }
 
-Plan make_plan(const Analysis& analysis, const PlanRequest& request) {
+Plan make_plan(const Analysis& analysis, PlanRequest request) {
   if (request.rewrites == Rewrites::kNone || !analysis.runs_alone.empty())
     return plan_without_rewrites(analysis);
+  if (request.rewrites != Rewrites::kAll) request.kernels = {};
   Plan plan{request.rewrites};
+  plan.arithmetic = request.arithmetic;
+  plan.fuses_statistics = request.kernels.has(Kernel::kStatistics);
   Graph graph = analysis.graph;
   if (request.rewrites == Rewrites::kAll) {
     if (auto trimmed = trim_padding(graph, request.ignores_padding)) {
       graph = observed("trim_padding", std::move(trimmed->graph));
       plan.trimming = trimmed->trimming;
     }
-    graph = share_more(std::move(graph));
+    graph = share_more(std::move(graph), request);
   }
   plan.takes_one_sample = std::ranges::any_of(
       graph.nodes, [](const Node& node) { return node.site && !node.site->stream.layout; });
@@ -45,8 +62,12 @@ Plan make_plan(const Analysis& analysis, const PlanRequest& request) {
   const SplitGraph parts = split(graph);
   plan.shared_cost = estimate_cost(parts.shared);
   plan.sampled_cost = estimate_cost(parts.sampled);
-  plan.shared = Program(renumber(lower(observed("split", parts.shared), request)));
   plan.sampled = Program(renumber(lower(observed("split", parts.sampled), request)));
+  request.has_last_layers = std::ranges::none_of(
+      parts.sampled.nodes, [](const Node& node) { return family_of(node) == Family::kProduct; });
+  plan.shared = Program(renumber(lower(observed("split", parts.shared), request)));
+  if (request.kernels.has(Kernel::kChains))
+    plan.plain_sites = find_plain_sites(plan.sampled.graph(), request);
   plan.sampled_cost.peak_bytes = estimate_cost(plan.sampled.graph()).peak_bytes;
   plan.shares_work_in_tile = std::ranges::any_of(plan.sampled.graph().nodes, [](const Node& node) {
     return node.is_any(

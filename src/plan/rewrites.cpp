@@ -13,8 +13,9 @@ std::optional<std::pair<at::Tensor, at::Tensor>> constant_weights(const Graph& g
       weight.scalar_type() != at::kFloat || weight.numel() == 0) {
     return std::nullopt;
   }
-  const at::Tensor bias = layer.arg("bias").is_none() ? at::zeros({weight.size(0)})
-                                                      : weight_of(graph, layer.arg("bias"));
+  const at::Tensor bias = layer.arg("bias").is_none()
+                              ? at::zeros({weight.size(0)}, weight.options())
+                              : weight_of(graph, layer.arg("bias"));
   if (!bias.defined() || bias.sizes() != Shape{weight.size(0)}) return std::nullopt;
   return std::pair(weight, bias.contiguous());
 }
@@ -72,21 +73,42 @@ bool replace_with_site(Graph& graph, const Node& origin, const Site& site, OpPtr
   return true;
 }
 
-Graph share_more(Graph graph) {
+std::optional<double> number_of(const Graph& graph, const Operand& operand) {
+  const at::Tensor weight = weight_of(graph, operand);
+  if (!weight.defined() || weight.dim() != 0 || weight.is_complex()) return operand.number();
+  return weight.item<double>();
+}
+
+std::optional<Operand> unrepeated(const Graph& graph, const Links& links, const Operand& operand,
+                                  const Type& type) {
+  const Node* repeat = links.producer(operand, {"dropcast::repeat"});
+  if (repeat == nullptr || !type.has_rows_first() || graph.type(operand).rank() != type.rank())
+    return std::nullopt;
+  return repeat->args[0];
+}
+
+Graph share_more(Graph graph, const PlanRequest& request) {
   graph = observed("fold_batch_norms", prune(fold_batch_norms(graph)));
   graph = observed("delay_sites", delay_sites(graph));
-  return observed("share_concatenations", prune(share_concatenations(graph)));
+  return observed("share_concatenations", prune(share_concatenations(graph, request)));
 }
 
 Graph lower(Graph graph, const PlanRequest& request) {
   // The precision is the user's choice, and no rewrite of ours.
   if (request.rewrites != Rewrites::kAll) return prune(lower_precision(graph, request));
-  graph = observed("fuse_masked_layers", prune(fuse_masked_layers(graph, request)));
-  graph = observed("use_gpu_kernels", prune(use_gpu_kernels(graph, request)));
-  graph = observed("lower_precision", prune(lower_precision(graph, request)));
-  graph = observed("fuse_repeats", prune(fuse_repeats(graph, request)));
-  graph = observed("use_cpu_kernels", prune(use_cpu_kernels(graph, request)));
-  return observed("reuse_memory", reuse_memory(graph, request));
+  for (const auto& [name, pass] : {std::pair{"fuse_masked_layers", &fuse_masked_layers},
+                                   {"mix_channels", &mix_channels},
+                                   {"fuse_attention", &fuse_attention},
+                                   {"merge_linears", &merge_linears},
+                                   {"fuse_relus", &fuse_relus},
+                                   {"use_gpu_kernels", &use_gpu_kernels},
+                                   {"split_products", &split_products},
+                                   {"lower_precision", &lower_precision},
+                                   {"use_cpu_kernels", &use_cpu_kernels},
+                                   {"fuse_chains", &fuse_chains}}) {
+    graph = observed(name, prune(pass(graph, request)));
+  }
+  return graph;
 }
 
 }  // namespace dropcast

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/convolution.h"
+#include "model/edit.h"
 #include "plan/plan.h"
 #include "plan/split.h"
 
@@ -12,19 +13,46 @@ namespace dropcast {
 /// These make more of a lifted graph shared.
 Graph fold_batch_norms(const Graph& graph);
 Graph delay_sites(const Graph& graph);
-Graph share_concatenations(const Graph& graph);
+Graph share_concatenations(const Graph& graph, const PlanRequest& request);
 /// All three, in that order.
-Graph share_more(Graph graph);
+Graph share_more(Graph graph, const PlanRequest& request);
 
 /// These lower one part of a split graph to the device.
 Graph fuse_masked_layers(const Graph& graph, const PlanRequest& request);
+Graph mix_channels(const Graph& graph, const PlanRequest& request);
+Graph fuse_attention(const Graph& graph, const PlanRequest& request);
+Graph merge_linears(const Graph& graph, const PlanRequest& request);
+Graph fuse_relus(const Graph& graph, const PlanRequest& request);
 Graph use_gpu_kernels(const Graph& graph, const PlanRequest& request);
+Graph split_products(const Graph& graph, const PlanRequest& request);
 Graph lower_precision(const Graph& graph, const PlanRequest& request);
-Graph fuse_repeats(const Graph& graph, const PlanRequest& request);
 Graph use_cpu_kernels(const Graph& graph, const PlanRequest& request);
-Graph reuse_memory(const Graph& graph, const PlanRequest& request);
+Graph fuse_chains(const Graph& graph, const PlanRequest& request);
 /// All that the request allows, in that order.
 Graph lower(Graph graph, const PlanRequest& request);
+
+/// Marks the values that reach the model's outputs through no further product.
+std::vector<bool> find_last_layers(const Graph& graph, const PlanRequest& request);
+
+inline bool is_gpu_dtype(at::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16;
+}
+/// Whether a chain's 32-bit indices serve such a value.
+bool fits_chain(const Type& type);
+
+/// A number, or the content of a weight without axes.
+std::optional<double> number_of(const Graph& graph, const Operand& operand);
+
+/// The shared rows that the operand repeats, if a kernel on values like `type` can read them.
+std::optional<Operand> unrepeated(const Graph& graph, const Links& links, const Operand& operand,
+                                  const Type& type);
+
+/// What a frozen norm with constant weights multiplies each channel by and then adds, in float64.
+std::optional<std::pair<at::Tensor, at::Tensor>> frozen_affine(const Graph& graph,
+                                                               const Node& norm);
+
+/// For a convolution on a GPU: its input, weight, stride, padding, dilation and groups.
+std::vector<Operand> convolve_args(Graph& graph, const Node& node);
 
 /// A layer's weight and bias, if they are constants and all is float32. A missing bias is zeros.
 std::optional<std::pair<at::Tensor, at::Tensor>> constant_weights(const Graph& graph,

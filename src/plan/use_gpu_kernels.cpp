@@ -1,89 +1,116 @@
-// On a GPU, a site takes in the ReLU or the softmax before it, and a convolution on the first
-// channel dropout sums per-channel parts that are computed once for a row.
+// Convolutions, group norms and pooling on channels-last images. What they leave to do element by
+// element, such as a bias, becomes nodes of its own for the chains.
 
+#include "kernels/gpu_layers.h"
 #include "model/edit.h"
+#include "plan/gpu_ops.h"
 #include "plan/rewrites.h"
-#include "sites/draw.h"
 
 namespace dropcast {
 namespace {
 
-bool fuse_with_producer(const Node& node, const Links& links, Graph& result) {
-  static const OpPtr with_relu =
-      value_op("relu_site", {"self"}, [](Stack& args, const Node& call, const Tile& tile) {
-        Drop drop = drop_of(*call.site, tile);
-        drop.has_relu = true;
-        return apply_dropout(std::move(args[0]).toTensor(), call.site->stream, drop, tile);
-      });
-  static const OpPtr with_softmax =
-      value_op("softmax_site", {"self"}, [](Stack& args, const Node& call, const Tile& tile) {
-        return apply_softmax_dropout(std::move(args[0]).toTensor(), false, call.site->stream,
-                                     drop_of(*call.site, tile), tile);
-      });
-  const Node* before = node.op == site_op() && node.site->masks_elements()
-                           ? links.producer(node.args[0], {"relu", "softmax"})
-                           : nullptr;
-  if (before == nullptr || links.only_user(before->output()) != &node) return false;
-  const Type& input = result.type(before->args[0]);
-  const int64_t last = input.rank() - 1;
-  if (before->is("softmax") && (before->number_arg("dim") != last || !input.rows ||
-                                input.rows->axis == last || c10::elementSize(input.dtype) < 4)) {
-    return false;
-  }
-  return replace_with_site(result, node, *node.site, before->is("relu") ? with_relu : with_softmax,
-                           {before->args[0]});
+bool is_gpu_layer(const Graph& graph, const Node& node) {
+  const Type& type = graph.type(node);
+  return !node.autocast && is_gpu_dtype(type.dtype) && type.numel() > 0 && type.rank() >= 3 &&
+         type.rank() <= 5 && (!type.rows || type.rows->axis == 0);
 }
 
-/// Takes the arguments of a convolution with one group for each channel, on rows without samples.
-c10::IValue run_mix_channels(Stack& args, const Node& node, const Tile& tile) {
-  static const OpPtr convolution = aten_op("convolution");
-  const at::Tensor factors =
-      channel_factors(*node.site, args[0].toTensor(), tile, /*input_is_shared=*/true);
-  const c10::IValue bias = std::exchange(args[2], {});
-  convolution->call(args, node, tile);
-  const at::Tensor& parts = args[0].toTensor();
-  Shape shape = with_rows(tile.batch_size(), parts.sizes().slice(1));
-  shape[1] /= factors.size(1);
-  at::Tensor sums = at::bmm(factors.view({tile.n_rows, tile.n_samples, -1}),
-                            parts.reshape({tile.n_rows, factors.size(1), -1}))
-                        .view(shape);
-  if (!bias.isNone()) sums.flatten(2).add_(bias.toTensor().unsqueeze(1));
-  return sums;
+bool lower_gpu_convolution(Graph& graph, const Node& node) {
+  std::vector<Operand> args = convolve_args(graph, node);
+  args.insert(args.end(), {node.arg("transposed"), node.arg("output_padding"), number(false)});
+  Node layer = node;
+  if (Operand& bias = layer.arg("bias"); !bias.is_none()) {
+    Shape shape(graph.type(node).rank() - 1, 1);
+    shape[0] = graph.type(node).shape[1];
+    const at::Tensor constant = weight_of(graph, bias);
+    bias = constant.defined()
+               ? add_weight(graph, graph.weights.at(bias.value).name, constant.reshape(shape))
+               : append_resized(graph, node, "reshape", bias, graph.type(bias).with_shape(shape));
+  }
+  return finish_with_bias(graph, layer, graph.append(node, convolve_op(), args, graph.type(node)));
 }
 
-bool mix_channels(const Node& node, const Links& links, const PlanRequest& request, Graph& result) {
-  static const OpPtr op =
-      value_op("mix_channels", aten_op("convolution")->arg_names, run_mix_channels);
-  const Node* masked =
-      node.is("convolution") ? links.producer(node.args[0], {"dropcast::site"}) : nullptr;
-  if (masked == nullptr || masked->site->kind != SiteKind::kChannel) return false;
-  const Node* repeat = links.producer(masked->args[0], {"dropcast::repeat"});
-  const at::Tensor weight = weight_of(result, node.args[1]);
-  const Type& output = result.type(node);
-  // The parts come from a slower kernel, and take as much memory as one sample for each channel.
-  constexpr int64_t kLeastSamplesToMix = 16;
-  if (repeat == nullptr || !weight.defined() || node.number_arg("groups") != 1 ||
-      node.number_arg("transposed") != 0 || !output.has_rows_first() ||
-      weight.scalar_type() != output.dtype || weight.element_size() < 4 ||
-      weight[0][0].numel() == 1 ||
-      request.n_samples < std::max(kLeastSamplesToMix, weight.size(1) / 2)) {
+bool lower_gpu_pool(Graph& graph, const Node& node) {
+  const int64_t n_axes = graph.type(node).rank() - 2;
+  const auto sizes = [&](const char* name) {
+    Shape given = node.arg(name).integers().value_or(Shape{});
+    if (given.size() == 1) given.resize(n_axes, given[0]);
+    return given;
+  };
+  const Shape window = sizes("kernel_size");
+  return node.is("max_pool" + std::to_string(n_axes) + "d") && !window.empty() &&
+         (node.arg("stride").items.empty() || sizes("stride") == window) &&
+         sizes("padding") == Shape(n_axes, 0) && sizes("dilation") == Shape(n_axes, 1) &&
+         node.number_arg("ceil_mode") == 0 &&
+         replace(graph, node, pool_windows_op(), {node.args[0], to_operand(window)});
+}
+
+/// The bias of a convolution before the norm goes into its scales, and is never added.
+bool lower_group_norm(Graph& graph, const Node& norm, const Links& links, at::Device device) {
+  const Type type = graph.type(norm);
+  const int64_t n_channels = type.shape[1];
+  const auto is_constant = [&](const Operand& operand) {
+    return operand.is_none() || weight_of(graph, operand).defined();
+  };
+  const auto by_channel = [&](const Operand& operand, double absent) {
+    return add_weight(graph, norm.name,
+                      operand.is_none()
+                          ? at::full({n_channels}, absent, at::device(device).dtype(at::kFloat))
+                          : weight_of(graph, operand).to(at::kFloat).contiguous());
+  };
+  if (!is_constant(norm.arg("weight")) || !is_constant(norm.arg("bias")) ||
+      norm.number_arg("use_input_stats") == 0 || graph.type(norm.args[0]) != type ||
+      !type.lengths.empty() || type.numel() > kMostIndex) {
     return false;
   }
-  Node grouped = node;
-  grouped.args[0] = repeat->args[0];
-  grouped.args[1] = add_weight_of(result, node, "by channel",
-                                  weight.transpose(0, 1).flatten(0, 1).unsqueeze(1).contiguous());
-  grouped.arg("groups") = number(weight.size(1));
-  return replace_with_site(result, node, *masked->site, op, grouped.args);
+  Operand input = norm.args[0];
+  Operand shift;
+  if (const Node* layer = links.producer(input, {"convolution"});
+      layer != nullptr && links.only_user(input.value) == &norm && is_constant(layer->args[2])) {
+    std::vector<Operand> args = layer->args;
+    shift = std::exchange(args[2], {});
+    input = graph.append(*layer, layer->op, args, type);
+  }
+  Type scales = type.with_dtype(at::kFloat);
+  std::fill(scales.shape.begin() + 2, scales.shape.end(), 1);
+  const std::vector<ValueId> outputs{graph.new_value(scales), graph.new_value(scales)};
+  graph.nodes.push_back(
+      norm.derive(group_scales_op(),
+                  {input, by_channel(shift, 0), by_channel(norm.arg("weight"), 1),
+                   by_channel(norm.arg("bias"), 0),
+                   norm.is("group_norm") ? norm.arg("num_groups") : number(n_channels),
+                   number(norm.arg("eps").number().value_or(0))},
+                  outputs));
+  const Operand scaled =
+      graph.append(norm, aten_op("mul.Tensor"), {input, Operand::of(outputs[0])}, type);
+  return replace(graph, norm, aten_op("add.Tensor"), {scaled, Operand::of(outputs[1])});
 }
 
 }  // namespace
 
-Graph use_gpu_kernels(const Graph& graph, const PlanRequest& request) {
-  if (request.device.is_cpu()) return graph;
-  const Links links(graph);
+std::vector<Operand> convolve_args(Graph& graph, const Node& node) {
+  const at::Tensor weight = weight_of(graph, node.args[1]);
+  return {node.args[0],
+          weight.defined() ? add_weight_of(graph, node, "channels last", channels_last(weight))
+                           : node.args[1],
+          node.arg("stride"),
+          node.arg("padding"),
+          node.arg("dilation"),
+          node.arg("groups")};
+}
+
+Graph use_gpu_kernels(const Graph& given, const PlanRequest& request) {
+  if (!request.kernels.has(Kernel::kChains)) return given;
+  const Links links(given);
+  const Graph graph = prune(rewrite(given, [&](const Node& node, Graph& result) {
+    return node.is_any({"group_norm", "instance_norm"}) && is_gpu_layer(given, node) &&
+           request.kernels.has(Kernel::kGroupNorms) &&
+           lower_group_norm(result, node, links, request.device);
+  }));
   return rewrite(graph, [&](const Node& node, Graph& result) {
-    return fuse_with_producer(node, links, result) || mix_channels(node, links, request, result);
+    if (!is_gpu_layer(graph, node)) return false;
+    if (node.is("convolution")) return lower_gpu_convolution(result, node);
+    return node.is_any({"max_pool1d", "max_pool2d", "max_pool3d"}) && lower_gpu_pool(result, node);
   });
 }
 

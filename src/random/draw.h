@@ -89,7 +89,6 @@ struct Drop {
   /// If not 0, each run of this many samples drops an element as often as its rate says, rounded at
   /// random. A multiple of `kBlockSamples`.
   uint32_t stratum = 0;
-  bool has_relu = false;  ///< A ReLU comes first. Only `drop_item` takes it.
 };
 
 DROPCAST_HOST_DEVICE uint32_t sample_bits(Words words, int sample_in_block) {
@@ -130,7 +129,6 @@ DROPCAST_HOST_DEVICE uint32_t keep_bits(Words counter, Key key, const Drop& drop
 
 /// Where one item lies, and its counter.
 struct Item {
-  uint64_t id = 0;
   Words counter;
   int64_t shared_offset = 0;  ///< In a value that has no axis of samples.
   int64_t offset = 0;         ///< Of the block's first sample, which may lie before the tile.
@@ -149,10 +147,8 @@ DROPCAST_HOST_DEVICE Item find_item(const Draw& draw, int64_t index) {
   const uint64_t id = draw.ids.at(line / draw.n_rows * draw.n_inner + inner);
   const int64_t sample = block * kBlockSamples - draw.start();
   const int64_t n_left = draw.n_samples - sample;
-  return {id,
-          with_id({0, 0, draw.row_id(line % draw.n_rows), static_cast<uint32_t>(block)}, id),
-          line * draw.n_inner + inner,
-          (line * draw.n_samples + sample) * draw.n_inner + inner,
+  return {with_id({0, 0, draw.row_id(line % draw.n_rows), static_cast<uint32_t>(block)}, id),
+          line * draw.n_inner + inner, (line * draw.n_samples + sample) * draw.n_inner + inner,
           static_cast<int>(sample < 0 ? -sample : 0),
           static_cast<int>(n_left < kBlockSamples ? n_left : kBlockSamples)};
 }
@@ -166,8 +162,7 @@ DROPCAST_HOST_DEVICE void drop_item(const Draw& draw, const Drop& drop, int64_t 
   const uint32_t bits = keep_bits(item.counter, draw.key, drop);
   for (int sample = item.begin; sample < item.end; ++sample) {
     const int64_t offset = item.offset + sample * draw.n_inner;
-    auto x = static_cast<Math>(input[drop.input_is_shared ? item.shared_offset : offset]);
-    if (drop.has_relu && x < 0) x = 0;
+    const auto x = static_cast<Math>(input[drop.input_is_shared ? item.shared_offset : offset]);
     const bool keep = ((bits >> sample) & 1U) != 0;
     output[offset] = static_cast<T>(x * static_cast<Math>(keep ? drop.scale : 0) +
                                     static_cast<Math>(keep ? drop.kept : drop.dropped));

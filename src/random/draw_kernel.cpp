@@ -35,24 +35,18 @@ struct UniformWork {
 void drop_on_gpu(const Draw& draw, const Drop& drop, c10::ScalarType dtype, const void* input,
                  void* output) {
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, dtype, "dropout", [&] {
-    launch<Solo>(draw.n_items(), DropWork<scalar_t>{draw, drop, static_cast<const scalar_t*>(input),
-                                                    static_cast<scalar_t*>(output)});
+    launch<Solo>("dropout", draw.n_items(),
+                 DropWork<scalar_t>{draw, drop, static_cast<const scalar_t*>(input),
+                                    static_cast<scalar_t*>(output)});
   });
 }
 
 void uniform_on_gpu(const Draw& draw, float* output) {
-  launch<Solo>(draw.n_items(), UniformWork{draw, output});
+  launch<Solo>("uniform", draw.n_items(), UniformWork{draw, output});
 }
 
-void counts_on_gpu(const CountWork& work, int64_t n_items) { launch<Solo>(n_items, work); }
-
-void softmax_drop_on_gpu(const Draw& draw, const Drop& drop, const Softmax& softmax,
-                         c10::ScalarType dtype, const void* input, void* output) {
-  AT_DISPATCH_FLOATING_TYPES(dtype, "softmax_dropout", [&] {
-    const SoftmaxDrop<scalar_t> work{draw, drop, softmax, static_cast<const scalar_t*>(input),
-                                     static_cast<scalar_t*>(output)};
-    launch<Warp>(work.n_items(), work);
-  });
+void counts_on_gpu(const CountWork& work, int64_t n_items) {
+  launch<Solo>("counts", n_items, work);
 }
 
 }  // namespace dropcast

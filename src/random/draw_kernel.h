@@ -4,15 +4,13 @@
 
 #include <c10/core/ScalarType.h>
 
-#include "random/softmax_drop.h"
+#include "random/draw.h"
 
 namespace dropcast {
 
+/// The plain way to mask, for the reference and for what no chain takes.
 void drop_on_gpu(const Draw& draw, const Drop& drop, c10::ScalarType dtype, const void* input,
                  void* output);
 void uniform_on_gpu(const Draw& draw, float* output);
-/// For float32 and float64.
-void softmax_drop_on_gpu(const Draw& draw, const Drop& drop, const Softmax& softmax,
-                         c10::ScalarType dtype, const void* input, void* output);
 
 }  // namespace dropcast

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "random/bits_kernel.h"
 #include "random/draw_kernel.h"
 #include "random/drop_vector.h"
 
@@ -43,17 +44,6 @@ void drop_cpu(const Draw& draw, const Drop& drop, const at::Tensor& input,
   });
 }
 
-/// The axes from the outermost in memory to the innermost.
-Shape memory_order(const at::Tensor& value) {
-  Shape order(value.dim());
-  std::iota(order.begin(), order.end(), 0);
-  if (!value.is_contiguous()) {
-    std::stable_sort(order.begin() + 1, order.end(),
-                     [&](int64_t a, int64_t b) { return value.stride(a) > value.stride(b); });
-  }
-  return order;
-}
-
 at::Tensor new_output(const at::Tensor& value, const Stream& stream, int64_t n_copies) {
   Shape shape = value.sizes().vec();
   if (stream.layout) shape[stream.layout->axis] *= n_copies;
@@ -78,6 +68,16 @@ Drop alpha_drop(double rate) {
   return drop;
 }
 
+Shape memory_order(const at::Tensor& value) {
+  Shape order(value.dim());
+  std::iota(order.begin(), order.end(), 0);
+  if (!value.is_contiguous()) {
+    std::stable_sort(order.begin() + 1, order.end(),
+                     [&](int64_t a, int64_t b) { return value.stride(a) > value.stride(b); });
+  }
+  return order;
+}
+
 at::Tensor in_draw_order(const at::Tensor& value, const Stream& stream) {
   if (value.is_contiguous()) return value;
   const bool has_rows_outermost =
@@ -87,30 +87,36 @@ at::Tensor in_draw_order(const at::Tensor& value, const Stream& stream) {
 
 Draw describe_draw(const Stream& stream, const Tile& tile, const at::Tensor& value,
                    bool is_shared) {
-  TORCH_CHECK(value.dim() <= kMostAxes, "a site's value has more than ", kMostAxes, " axes");
+  return describe_draw(stream, tile, value.sizes(), memory_order(value), is_shared);
+}
+
+Draw describe_draw(const Stream& stream, const Tile& tile, at::IntArrayRef shape,
+                   at::IntArrayRef order, bool is_shared) {
+  const int64_t rank = std::ssize(shape);
+  TORCH_CHECK(rank <= kMostAxes, "a site's value has more than ", kMostAxes, " axes");
   Draw draw;
   draw.key = site_key(tile.seed, stream.site);
   draw.first_sample = tile.first_sample;
   draw.n_samples = tile.n_samples;
   if (tile.counter.defined()) draw.counter = tile.counter.const_data_ptr<int64_t>();
   draw.ids.first = stream.first_id;
-  Shape row_shape = value.sizes().vec();
+  Shape row_shape = shape.vec();
   if (stream.layout) {
     const auto [axis, before] = *stream.layout;
     const int64_t n_held = is_shared ? tile.n_rows : tile.batch_size();
-    TORCH_CHECK(value.size(axis) % (n_held * before) == 0, "a site's value has lost its rows");
+    TORCH_CHECK(shape[axis] % (n_held * before) == 0, "a site's value has lost its rows");
     row_shape[axis] /= n_held;
     draw.n_rows = tile.n_rows;
-    draw.n_outer = c10::multiply_integers(value.sizes().slice(0, axis)) * before;
+    draw.n_outer = c10::multiply_integers(shape.slice(0, axis)) * before;
     if (!stream.is_same_for_all_rows) draw.row_ids = tile.row_ids.const_data_ptr<int64_t>();
   } else {
     TORCH_CHECK(tile.n_samples == 1, "a site without rows takes one sample at a time");
   }
   draw.n_inner = c10::multiply_integers(row_shape) / draw.n_outer;
-  for (const int64_t axis : memory_order(value)) {
+  for (const int64_t axis : order) {
     if (row_shape[axis] == 1) continue;
     draw.ids.sizes[draw.ids.n_axes] = row_shape[axis];
-    draw.ids.steps[draw.ids.n_axes++] = axis_step(value.dim() - 1 - axis);
+    draw.ids.steps[draw.ids.n_axes++] = axis_step(rank - 1 - axis);
   }
   if (draw.ids.n_axes == 0) draw.ids.sizes[draw.ids.n_axes++] = 1;
   return draw;
@@ -132,16 +138,16 @@ at::Tensor apply_dropout(at::Tensor value, const Stream& stream, const Drop& dro
   return output;
 }
 
-at::Tensor apply_softmax_dropout(at::Tensor scores, bool zeroes_blind_lines, const Stream& stream,
-                                 const Drop& drop, const Tile& tile) {
-  scores = scores.contiguous();
-  at::Tensor output =
-      is_only_reference(scores) ? scores : at::empty(scores.sizes(), scores.options());
-  if (output.numel() == 0) return output;
-  softmax_drop_on_gpu(describe_draw(stream, tile, scores, false), drop,
-                      {scores.size(-1), zeroes_blind_lines}, scores.scalar_type(),
-                      scores.const_data_ptr(), output.data_ptr());
-  return output;
+at::Tensor draw_mask_bits(const Draw& draw, const Drop& drop, int64_t n_columns,
+                          int64_t n_line_bytes, at::Device device) {
+  const int64_t n_words = ceil_div(draw.n_inner / n_columns * n_line_bytes, 4);
+  const int64_t n_items = draw.n_outer * draw.n_rows * draw.n_samples;
+  TORCH_CHECK_WITH(OutOfMemoryError,
+                   draw.n_outer * draw.n_rows * draw.n_blocks() * n_words <= kMostIndex,
+                   "a tile has too many masks");
+  at::Tensor bits = at::empty({n_items, 4 * n_words}, at::device(device).dtype(at::kByte));
+  mask_bits_on_gpu(draw, drop, {n_columns, n_line_bytes, n_words}, bits.data_ptr());
+  return bits;
 }
 
 at::Tensor draw_uniform(const at::Tensor& like, const Stream& stream, const Tile& tile) {

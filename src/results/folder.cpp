@@ -140,11 +140,13 @@ ArrayStore& Folder::open_store() {
   return store_;
 }
 
-void Folder::checkpoint(const Json& identity, int64_t n_rows, const Json& mismatches) {
+void Folder::checkpoint(const Json& identity, int64_t n_rows, const Json& mismatches,
+                        const Json& precision) {
   store_.sync();
   write_atomically(partial_ / kCheckpoint, json_text({{"format_version", kFormatVersion},
                                                       {"rows_done", n_rows},
                                                       {"mismatches", mismatches},
+                                                      {"precision", precision},
                                                       {"identity", identity}}));
 }
 

@@ -40,7 +40,8 @@ class Folder {
   /// Refuses if a file that the run has begun would replace one that no earlier summary lists.
   void check_new_files() const { check_free(new_files()); }
   /// Makes the first `n_rows` durable, and records that they are.
-  void checkpoint(const Json& identity, int64_t n_rows, const Json& mismatches);
+  void checkpoint(const Json& identity, int64_t n_rows, const Json& mismatches,
+                  const Json& precision);
   /// Adds the list of files to the summary, and makes the results whole.
   void publish(Json& summary);
 

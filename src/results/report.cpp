@@ -200,6 +200,19 @@ std::string uncertain_rows(const Json& listed, const ArrayStore& store) {
       urls.empty() ? object_table(listed["rows"]) : "<div class=rows>" + html + "</div>\n");
 }
 
+std::string precision(const Json& summary) {
+  if (!summary.contains("precision")) return {};
+  const Json& precision = summary["precision"];
+  std::string text = "The samples were computed in " + cell(precision.at("used"));
+  if (precision.contains("why")) text += ", and not in fp16: " + cell(precision["why"]);
+  if (!precision.contains("rounding")) return section("Precision", text + ".", "");
+  return section("Precision",
+                 fmt::format("{}. The most that {} moved a row's means, in Monte Carlo standard "
+                             "errors, and its variances, as a share of them:",
+                             text, precision.contains("why") ? "fp16" : "its rounding"),
+                 tiles(precision["rounding"]));
+}
+
 std::string ranks(const Json& summary) {
   Json rows = Json::array();
   for (const Json& rank : summary.at("ranks")) {
@@ -234,7 +247,7 @@ std::string page(const Json& summary, const ArrayStore& store) {
   html += section("Were there enough samples?",
                   "The Monte Carlo error of the means. Four times the samples halve it.",
                   tiles(summary.at("convergence")));
-  html += other_sets(summary);
+  html += precision(summary) + other_sets(summary);
   html += section("Sites",
                   fmt::format("Where the model draws. Norms with frozen statistics: {}.",
                               summary.at("frozen_norms").size()),

@@ -73,13 +73,20 @@ Moments Moments::of(const at::Tensor& samples, const at::Tensor& log_densities) 
 }
 
 Moments Moments::of_softmax(const at::Tensor& logits, const ClassLayout& layout) {
-  const at::Tensor dense = logits.to(at::kFloat).contiguous();
+  const int64_t n_rows = logits.size(0);
+  const int64_t n_samples = logits.size(1);
+  const at::Tensor all = logits.to(at::kFloat);
+  const at::Tensor units = layout.has_classes_first
+                               ? all.reshape({-1, layout.n_classes, layout.n_units}).transpose(1, 2)
+                               : all.reshape({-1, layout.n_units, layout.n_classes});
+  const at::Tensor normalisers = at::empty({units.size(0), layout.n_units, 4}, all.options());
   const at::Tensor values =
-      at::empty({dense.size(0), layout.n_features(), 2}, dense.options().dtype(at::kDouble));
-  softmax_moments_on_gpu(
-      {layout, dense.size(1), dense.const_data_ptr<float>(), values.data_ptr<double>()},
-      dense.size(0));
-  return {dense.size(1), values, {}};
+      at::empty({n_rows, layout.n_features(), 2}, all.options().dtype(at::kDouble));
+  softmax_moments_on_gpu({layout, n_rows, n_samples, units.const_data_ptr<float>(), units.stride(0),
+                          units.stride(1), units.stride(2),
+                          static_cast<Normaliser*>(normalisers.data_ptr()),
+                          values.data_ptr<double>()});
+  return {n_samples, values, {}};
 }
 
 at::Tensor Moments::variance() const {

@@ -15,7 +15,7 @@ struct Moments {
 
   /// Of `samples`, which is [rows, samples, features], and `log_densities`, [rows, samples].
   static Moments of(const at::Tensor& samples, const at::Tensor& log_densities = {});
-  /// On a GPU, in one kernel: of the features that `layout` gives `logits`.
+  /// On a GPU: of the features that `layout` gives `logits`.
   static Moments of_softmax(const at::Tensor& logits, const ClassLayout& layout);
 
   at::Tensor mean() const { return values.select(-1, 0); }

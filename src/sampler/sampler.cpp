@@ -22,7 +22,12 @@ Shape find_tapped(const SharedRows& rows, Range samples) {
 }  // namespace
 
 Sampler::Sampler(const Plan& plan, const Measure& measure, SamplerOptions options)
-    : plan_(plan), measure_(measure), options_(std::move(options)) {}
+    : plan_(plan), measure_(measure), options_(std::move(options)) {
+  if (is_16_bits(plan.arithmetic) && !options_.device.is_cpu())
+    overflow_ = at::zeros({1}, at::device(options_.device).dtype(at::kInt));
+}
+
+bool Sampler::has_overflowed() const { return overflow_.defined() && overflow_.item<int>() != 0; }
 
 // A draw does not depend on its tile, so the work can start again in smaller ones.
 template <typename Work>
@@ -56,6 +61,7 @@ void Sampler::run_all(int64_t n_jobs, const std::function<void(int64_t)>& job) c
 Tensors Sampler::share_piece(const Tensors& inputs, int64_t length) const {
   Tile tile{options_.device, inputs[0].size(0)};
   tile.length = length;
+  tile.overflow = overflow_;
   return plan_.shared.run(inputs, tile);
 }
 
@@ -82,14 +88,16 @@ Tensors Sampler::measure_tile(const SharedRows& rows, const Tile& tile, int64_t 
   if (trims()) outputs = plan_.trimming->restore(std::move(outputs));
   for (at::Tensor& output : outputs) output = output.unflatten(0, {tile.n_rows, tile.n_samples});
   Tensors results;
-  if (n_saved == 0) {
+  if (n_saved == 0 && plan_.fuses_statistics) {
     const Moments moments = measure_.moments(outputs, rows.labels);
     results = {moments.values, moments.log_sum, {}};
   } else {
     const Features features = measure_.features(outputs, rows.labels);
     const Moments moments = Moments::of(features.values, features.log_density);
-    results = {moments.values, moments.log_sum,
-               features.saved.defined() ? features.saved : features.values.narrow(2, 0, n_saved)};
+    results = {moments.values, moments.log_sum, {}};
+    if (n_saved > 0)
+      results[2] =
+          features.saved.defined() ? features.saved : features.values.narrow(2, 0, n_saved);
   }
   results.insert(results.end(), outputs.begin(), outputs.end());
   return results;
@@ -103,7 +111,7 @@ Moments Sampler::run_tile(const SharedRows& rows, const Order& order) {
     return measure_tile(
         given,
         {options_.device, rows.size(), order.samples.size(), order.samples.begin, options_.seed,
-         given.ids, order.is_plain, options_.stratum, counter, rows.length},
+         given.ids, order.is_plain, options_.stratum, counter, rows.length, false, overflow_},
         n_saved);
   };
   Tensors results;

@@ -23,7 +23,7 @@ class Measure {
 
   /// `labels` is undefined if the rows have none.
   virtual Features features(const Tensors& outputs, const at::Tensor& labels) const = 0;
-  /// Their moments, where the samples themselves are not wanted.
+  /// Their moments on a GPU, where the samples themselves are not wanted.
   virtual Moments moments(const Tensors& outputs, const at::Tensor& labels) const {
     const Features all = features(outputs, labels);
     return Moments::of(all.values, all.log_density);
@@ -94,6 +94,9 @@ class Sampler {
   Moments run_plain(const SharedRows& rows);
 
   int64_t n_replayed_tiles() const { return replays_.n_replayed(); }
+  /// Whether a value has left the range of 16 bits so far. Only this waits for a GPU, and any
+  /// thread may call it.
+  bool has_overflowed() const;
 
  private:
   /// What to draw for some rows.
@@ -122,6 +125,7 @@ class Sampler {
   const Measure& measure_;
   SamplerOptions options_;
   Replays replays_;
+  at::Tensor overflow_;  ///< As in `Tile`.
 };
 
 }  // namespace dropcast

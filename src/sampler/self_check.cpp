@@ -28,27 +28,11 @@ void check_draws(at::Device device, uint32_t stratum) {
   const at::Tensor repeated = x.repeat_interleave(host.n_samples, 1);
   const at::Tensor factors =
       apply_dropout(at::ones_like(repeated, at::kDouble), stream, drop, host);
-  if (!device.is_cpu()) {
-    expect_same(apply_softmax_dropout(repeated.to(device), true, stream, drop, there),
-                repeated.softmax(-1) * factors, "the attention weights");
-  }
   drop.input_is_shared = true;
   expect_same(apply_dropout(x.to(device), stream, drop, there), repeated * factors, "the masks",
               1e-5, 1e-8);
   expect_same(draw_uniform(repeated.to(device), stream, there),
               draw_uniform(repeated, stream, host), "the uniform draws", 0, 0);
-}
-
-void check_statistics(at::Device device, const ClassLayout& layout) {
-  const at::Tensor logits = (3 * at::arange(2 * 5 * layout.n_logits(), at::kFloat).sin())
-                                .view({2, 5, layout.n_before, layout.n_classes, layout.n_after});
-  const at::Tensor p = logits.softmax(3);
-  const at::Tensor features =
-      at::cat({p.flatten(2), at::special_entr(p).sum(3).flatten(2),
-               at::zeros_like(p).scatter_(3, p.argmax(3, true), 1).flatten(2)},
-              2);
-  expect_same(Moments::of_softmax(logits.to(device), layout).values, Moments::of(features).values,
-              "the statistics");
 }
 
 }  // namespace
@@ -61,11 +45,8 @@ double relative_distance(const at::Tensor& actual, const at::Tensor& expected) {
   return norm(a - b) / (norm(b) + 1e-4);
 }
 
-void check_kernels(at::Device device) {
+void check_masks(at::Device device) {
   for (const uint32_t stratum : {0, 16}) check_draws(device, stratum);
-  if (device.is_cpu()) return;
-  check_statistics(device, {3, 37, 1, true});
-  check_statistics(device, {1, 3, 37, true});
 }
 
 bool can_replay(const Plan& plan, const Measure& measure, const Tensors& examples,

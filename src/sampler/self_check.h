@@ -7,8 +7,8 @@ namespace dropcast {
 /// Relative to the size of `expected`. Infinities and NaN must be in the same places.
 double relative_distance(const at::Tensor& actual, const at::Tensor& expected);
 
-/// Throws unless the device's masks are the host's, and its fused kernels agree with plain ATen.
-void check_kernels(at::Device device);
+/// Throws unless the device's masks are the host's.
+void check_masks(at::Device device);
 
 /// Whether tiles can run as CUDA graphs: they never wait for the GPU, and a replay on other rows
 /// and samples gives what launching each kernel gives. No other thread may use the GPU meanwhile.

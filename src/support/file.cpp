@@ -101,6 +101,10 @@ void File::write_at(int64_t offset, const void* data, int64_t n_bytes) const {
   }
 }
 
+void File::start_syncing(int64_t offset, int64_t n_bytes) const {
+  ::sync_file_range(descriptor_, offset, n_bytes, SYNC_FILE_RANGE_WRITE);
+}
+
 void File::resize(int64_t n_bytes) const {
   if (::ftruncate(descriptor_, n_bytes) != 0) fail_to("write");
 }

@@ -36,6 +36,8 @@ class File {
   void write_at(int64_t offset, const void* data, int64_t n_bytes) const;
   void resize(int64_t n_bytes) const;
   void sync() const;
+  /// Has the system begin to write these bytes to the disk. Only `sync` reports errors.
+  void start_syncing(int64_t offset, int64_t n_bytes) const;
   /// Takes a lock that ends with this object or its process. False if another process holds it.
   bool try_lock() const;
   /// Refuses if the file has been written to since `read` opened it.

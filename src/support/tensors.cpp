@@ -85,15 +85,24 @@ at::Tensor upload(const at::Tensor& host, at::Device device) {
   return device.is_cpu() ? host : host.pin_memory().to(device, /*non_blocking=*/true);
 }
 
+at::Tensor download(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  return at::empty(tensor.sizes(), at::dtype(tensor.scalar_type()).pinned_memory(true))
+      .copy_(tensor, /*non_blocking=*/true);
+}
+
 bool is_only_reference(const at::Tensor& tensor) {
   return tensor.use_count() == 1 && tensor.storage().use_count() == 1 &&
          tensor.is_non_overlapping_and_dense();
 }
 
 double typical_size(const at::Tensor& tensor) {
-  const at::Tensor all = tensor.cpu().abs().to(at::kDouble).flatten();
-  const at::Tensor sizes = all.masked_select(all.isfinite() & (all > 0));
+  constexpr int64_t kMostSizes = 1 << 16;
+  const at::Tensor all = tensor.abs().flatten();
+  at::Tensor sizes = all.masked_select(all.isfinite() & (all > 0));
   if (sizes.numel() == 0) return 0;
+  // An odd step is in time with no axis whose size is a power of 2.
+  sizes = sizes.slice(0, 0, {}, sizes.numel() / kMostSizes | 1).cpu().to(at::kDouble);
   return std::get<0>(sizes.kthvalue(ceil_div(sizes.numel(), 4))).item<double>();
 }
 

@@ -47,12 +47,14 @@ Tensors clone(const Tensors& tensors);
 Tensors to_device(const Tensors& tensors, at::Device device);
 /// Queues a copy to `device` through pinned memory, which the host does not wait for.
 at::Tensor upload(const at::Tensor& host, at::Device device);
+/// Copies to the host through pinned memory, and does not wait either: a `Fence` must.
+at::Tensor download(const at::Tensor& tensor);
 
 /// Whether nothing else can see the tensor's memory, so that an op may write its result there.
 bool is_only_reference(const at::Tensor& tensor);
 
 /// A size that a few huge values can't move: the lower quartile of the magnitudes that are finite
-/// and not 0, or 0 if there are none.
+/// and not 0, or 0 if there are none. Of very many it takes an even selection.
 double typical_size(const at::Tensor& tensor);
 
 /// The first position along axis 0 at which `flags` has a true element, or -1.

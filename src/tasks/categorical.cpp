@@ -35,15 +35,10 @@ class Categorical final : public Task {
   }
 
   Moments moments(const Tensors& outputs, const at::Tensor& labels) const override {
-    // The kernel takes a unit's samples in turn, so with very many ATen's reductions are faster.
-    constexpr int64_t kMostSamplesInTurn = 1024;
-    if (outputs[0].is_cpu() || classes_.kind != OutputKind::kLogits || classes_.is_binary ||
-        outputs[0].size(1) > kMostSamplesInTurn) {
+    if (classes_.kind != OutputKind::kLogits || classes_.is_binary)
       return Task::moments(outputs, labels);
-    }
-    const int64_t n_units = classes_.n_units();
-    return Moments::of_softmax(outputs[0], {is_segmentation_ ? 1 : n_units, classes_.n_classes,
-                                            is_segmentation_ ? n_units : 1, !is_segmentation_});
+    return Moments::of_softmax(
+        outputs[0], {classes_.n_units(), classes_.n_classes, is_segmentation_, !is_segmentation_});
   }
 
   std::vector<std::pair<std::string, Shape>> samples() const override {
@@ -64,11 +59,14 @@ class Categorical final : public Task {
     const at::Tensor expected =
         estimate.mean.narrow(1, n_stored_, classes_.n_units()).reshape(entropy.sizes());
     const at::Tensor information = (entropy - expected).clamp_min_(0).mul_(spreads(estimate));
-    const auto [top, top_classes] = p.topk(2, -1);
-    const at::Tensor margin = top.select(-1, 0) - top.select(-1, 1);
+    // A GPU's topk takes a block of threads for each unit.
+    const auto [top, best] = p.max(-1, true);
+    const auto [next, second] = p.scatter(-1, best, -INFINITY).max(-1, true);
+    const at::Tensor top_classes = at::cat({best, second}, -1);
+    const at::Tensor margin = (top - next).squeeze(-1);
     Arrays arrays{{"mean", mean},
                   {"variance", stored(estimate.variance).to(at::kFloat)},
-                  {"prediction", p.argmax(-1).to(is_segmentation_ ? at::kInt : at::kLong)},
+                  {"prediction", best.squeeze(-1).to(is_segmentation_ ? at::kInt : at::kLong)},
                   {"entropy", entropy.to(at::kFloat)},
                   {"expected_entropy", (entropy - information).to(at::kFloat)},
                   {"mutual_information", information.to(at::kFloat)},

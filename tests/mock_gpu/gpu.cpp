@@ -4,9 +4,12 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <fstream>
+
 #include "cluster/nccl.h"
 #include "gpu/launch.h"
 #include "mock.h"
+#include "support/environment.h"
 #include "support/errors.h"
 
 namespace dropcast {
@@ -30,6 +33,12 @@ void wait_for_gpu(std::string_view cause) {
 void queue(const std::function<void()>& call) {
   call();
   if (this_thread().recording != nullptr) this_thread().recording->calls.push_back(call);
+}
+
+void log_launch(std::string_view name, size_t n_bytes) {
+  const char* path = std::getenv("MOCK_GPU_LOG");  // NOLINT(concurrency-mt-unsafe)
+  if (path != nullptr && this_thread().is_computing)
+    std::ofstream(path, std::ios::app) << name << ' ' << n_bytes << '\n';
 }
 
 class Nccl final : public Transport {
@@ -65,10 +74,12 @@ std::vector<Gpu> list_gpus() {
   std::vector<Gpu> gpus;
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe)
   if (visible != nullptr && *visible == '\0') return gpus;
+  const int64_t n_bytes = environment_number("MOCK_GPU_TOTAL_BYTES").value_or(1 << 30);
   gpus.reserve(mock::kGpus);
   for (int i = 0; i < mock::kGpus; ++i) {
     gpus.push_back({i, fmt::format("0000:0{}:00", mock::kGpus - i), std::to_string(i),
-                    mock::has_fault("mig") ? "Mock MIG 1g" : "Mock", int64_t{1} << 30, 9});
+                    mock::has_fault("mig") ? "Mock MIG 1g" : "Mock", n_bytes,
+                    mock::has_fault("old") ? 7 : 9});
   }
   return gpus;
 }
@@ -99,17 +110,23 @@ std::function<void()> capture_graph(const std::function<void()>& work) {
   };
 }
 
-void launch_host_code(const std::function<void()>& kernel) {
+void launch_host_code(const HostLaunch& launch) {
   TORCH_CHECK(mock::this_thread().has_chosen_device,
               "a thread launches before it has chosen its GPU");
-  if (!mock::has_fault("kernel")) mock::queue(kernel);
+  mock::log_launch(launch.name, mock::bytes_addressed(launch.arguments));
+  if (!mock::has_fault("kernel") && !mock::has_fault(launch.name))
+    mock::queue([launch] { mock::run_threads(launch); });
 }
 
 void push_trace_range(const char* name) {
-  mock::this_thread().forbids_waits =
-      mock::has_fault("waits") && std::string_view(name) == "compute";
+  mock::this_thread().is_computing = std::string_view(name) == "compute";
+  mock::this_thread().forbids_waits = mock::has_fault("waits") && mock::this_thread().is_computing;
 }
-void pop_trace_range() { mock::this_thread().forbids_waits = false; }
+
+void pop_trace_range() {
+  mock::this_thread().is_computing = false;
+  mock::this_thread().forbids_waits = false;
+}
 
 std::string nccl_version() { return "mock"; }
 

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "libraries.h"
 #include "mock.h"
 
 namespace dropcast::mock {
@@ -43,6 +44,13 @@ c10::IValue map_tensors(const c10::IValue& value,
   return list;
 }
 
+size_t distinct_bytes(const at::Tensor& tensor) {
+  size_t n_bytes = tensor.element_size();
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis)
+    n_bytes *= tensor.stride(axis) == 0 ? 1 : tensor.size(axis);
+  return n_bytes;
+}
+
 class Call {
  public:
   Call(const c10::OperatorHandle& op, Stack& stack) : op_(op) {
@@ -59,7 +67,8 @@ class Call {
       wait_for_gpu(op.schema().name());
     }
     Stack results = arguments_;
-    op.callBoxed(results);
+    call_like_a_gpu(op, results);
+    log(results);
     for (const auto& [there, here] : views_) follow_resizing(there, here);
     for (const c10::IValue& result : results)
       stack.push_back(map_tensors(result, std::bind_front(&Call::to_device, this)));
@@ -71,7 +80,7 @@ class Call {
  private:
   static void repeat(const c10::OperatorHandle& op, Stack stack,
                      const std::vector<at::Tensor>& targets) {
-    op.callBoxed(stack);
+    call_like_a_gpu(op, stack);
     auto target = targets.begin();
     for (const c10::IValue& result : stack) {
       map_tensors(result, [&](const at::Tensor& tensor) {
@@ -79,6 +88,26 @@ class Call {
         return tensor;
       });
     }
+  }
+
+  /// Views and allocations launch nothing.
+  void log(const Stack& results) const {
+    const c10::FunctionSchema& schema = op_.schema();
+    const c10::AliasInfo* alias =
+        schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
+    if ((alias != nullptr && !alias->isWrite()) || schema.name().starts_with("aten::empty") ||
+        schema.name() == "aten::resize_")
+      return;
+    size_t n_bytes = 0;
+    const auto count = [&](const at::Tensor& tensor) {
+      n_bytes += distinct_bytes(tensor);
+      return tensor;
+    };
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      if (!schema.arguments()[i].is_out()) map_tensors(arguments_[i], count);
+    }
+    for (const c10::IValue& result : results) map_tensors(result, count);
+    log_launch(schema.name(), n_bytes);
   }
 
   void check_device(c10::Device device) const {
@@ -130,31 +159,7 @@ class Call {
   std::vector<at::Tensor> targets_;  ///< For each result, its memory, unless that is an argument's.
 };
 
-/// What cuDNN does otherwise than the CPU: it takes only a contiguous state, and rounds to TF32
-/// wherever that is allowed.
-void act_like_cudnn(const c10::FunctionSchema& schema, Stack& stack) {
-  const auto argument = [&](int position) -> c10::IValue& {
-    return stack.end()[position - std::ssize(schema.arguments())];
-  };
-  if (const auto state = schema.argumentIndexWithName("hx")) {
-    map_tensors(argument(*state), [](const at::Tensor& tensor) {
-      TORCH_CHECK(tensor.is_contiguous(), "hx is not contiguous");
-      return tensor;
-    });
-  }
-  const auto flag = schema.argumentIndexWithName("allow_tf32");
-  const bool rounds =
-      flag ? argument(*flag).toBool()
-           : schema.name() == "aten::convolution" && at::globalContext().allowTF32CuDNN();
-  for (int operand = 0; rounds && operand < 2; ++operand) {
-    const at::Tensor& given = argument(operand).toTensor();
-    if (given.scalar_type() == at::kFloat)
-      argument(operand) = given.view(at::kInt).add(0x1000).bitwise_and(~0x1FFF).view(at::kFloat);
-  }
-}
-
 void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
-  act_like_cudnn(op.schema(), *stack);
   const Call call(op, *stack);
   if (op.schema().name().starts_with("aten::tanh") && has_fault("drift")) {
     static std::atomic<int> n_calls = 0;
@@ -164,6 +169,7 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
 
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   if (to.is_cpu() || (from.is_cpu() && !(non_blocking && from.is_pinned()))) wait_for_gpu("a copy");
+  log_launch("aten::copy_", distinct_bytes(to) + distinct_bytes(from));
   queue([target = host_view(to), source = host_view(from)] { target.copy_(source); });
   return to;
 }

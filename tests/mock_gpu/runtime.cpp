@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <set>
 #include <utility>
@@ -45,13 +46,33 @@ class DeviceAllocator final : public BlockAllocator {
         static_cast<size_t>(environment_number("MOCK_GPU_FREE_BYTES").value_or(INT64_MAX));
     TORCH_CHECK_WITH(OutOfMemoryError, n_used_ + n_bytes <= limit, "the mock GPU is out of memory");
     n_used_ += n_bytes;
-    const Block block = new_block(n_bytes, [this, n_bytes](void* /*data*/) { n_used_ -= n_bytes; });
+    const Block block = new_block(n_bytes, [this, n_bytes](void* data) {
+      n_used_ -= n_bytes;
+      const std::scoped_lock lock(mutex_);
+      sizes_.erase(reinterpret_cast<uintptr_t>(data));
+    });
+    {
+      const std::scoped_lock lock(mutex_);
+      sizes_[reinterpret_cast<uintptr_t>(block.get())] = n_bytes;
+    }
     if (this_thread().recording != nullptr) this_thread().recording->memory.push_back(block);
     return own(block, {kType, this_thread().device});
   }
 
+  /// The start and the size of the allocation that has the address, or zeros.
+  std::pair<uintptr_t, size_t> find(uintptr_t address) {
+    const std::scoped_lock lock(mutex_);
+    auto found = sizes_.upper_bound(address);
+    if (found == sizes_.begin()) return {};
+    --found;
+    return address < found->first + found->second ? std::pair<uintptr_t, size_t>(*found)
+                                                  : std::pair<uintptr_t, size_t>();
+  }
+
  private:
   std::atomic<size_t> n_used_ = 0;
+  std::mutex mutex_;
+  std::map<uintptr_t, size_t> sizes_;
 };
 
 class PinnedAllocator final : public BlockAllocator {
@@ -131,4 +152,17 @@ const bool kIsRegistered = [] {
 }();
 
 }  // namespace
+
+size_t bytes_addressed(std::span<const std::byte> arguments) {
+  std::map<uintptr_t, uintptr_t> first_addresses;  // By allocation.
+  size_t n_bytes = 0;
+  for (; arguments.size() >= sizeof(uintptr_t); arguments = arguments.subspan(sizeof(uintptr_t))) {
+    uintptr_t address = 0;
+    std::memcpy(&address, arguments.data(), sizeof address);
+    const auto [start, size] = device_allocator.find(address);
+    if (first_addresses.try_emplace(start, address).first->second == address) n_bytes += size;
+  }
+  return n_bytes;
+}
+
 }  // namespace dropcast::mock

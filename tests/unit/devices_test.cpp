@@ -6,6 +6,7 @@
 
 #include "gpu/gpu.h"
 #include "net.h"
+#include "sampler/kernel_checks.h"
 #include "sampler/self_check.h"
 
 namespace dropcast {
@@ -84,42 +85,19 @@ TEST(Devices, APlannedGraphLeavesNoTensorOnTheCpu) {
 }
 
 TEST(Devices, PassTheChecksAtStartUp) {
-  EXPECT_NO_THROW(check_kernels(at::kCPU));
-  for (const Gpu& gpu : list_gpus()) {
-    use_gpu(gpu.device());
-    EXPECT_NO_THROW(check_kernels(gpu.device()));
-  }
-}
-
-TEST(Devices, FusedKernelsAreRightAtAwkwardSizes) {
-  if (list_gpus().empty()) GTEST_SKIP() << "there is no GPU";
-  const at::Device gpu = list_gpus()[0].device();
-  use_gpu(gpu);
-  for (const int64_t length : {1, 31, 32, 33, 257}) {
-    for (const int64_t n_samples : {1, 8, 13}) {
-      const Tile host{at::kCPU, 3, n_samples, length, 1, at::arange(3)};
-      const Tile tile{gpu,   3, n_samples,
-                      0,     1, host.row_ids.to(gpu),
-                      false, 0, at::full({1}, length, at::kLong).to(gpu)};
-      const Stream stream{2, Layout{}};
-      const Drop drop = plain_drop(0.3);
-      const at::Tensor x = at::randn({host.batch_size(), 5, length});
-      EXPECT_LT(relative_distance(apply_softmax_dropout(x.to(gpu), true, stream, drop, tile).cpu(),
-                                  apply_dropout(x.softmax(2), stream, drop, host)),
-                1e-5);
-      EXPECT_LT(relative_distance(apply_dropout(x.to(gpu, at::kHalf), stream, drop, tile).cpu(),
-                                  apply_dropout(x, stream, drop, host)),
-                1e-3);
-      const at::Tensor logits = x.view({3, n_samples, 5, length});
-      for (const bool is_last : {false, true}) {
-        const ClassLayout layout = is_last ? ClassLayout{5, length, 1} : ClassLayout{1, 5, length};
-        EXPECT_LT(
-            relative_distance(
-                Moments::of_softmax(logits.to(gpu), layout).mean().cpu().narrow(1, 0, 5 * length),
-                logits.softmax(is_last ? 3 : 2).mean(1)),
-            1e-5);
-      }
-    }
+  EXPECT_NO_THROW(check_masks(at::kCPU));
+  if (list_gpus().empty()) return;
+  const Gpu gpu = list_gpus()[0];
+  use_gpu(gpu.device());
+  EXPECT_NO_THROW(check_masks(gpu.device()));
+  Net net;
+  net.conv(3, 4, 3).then("group_norm", {number(2)}).attend();
+  const Graph model = net.analysis(at::rand({2, 3, 8, 8})).graph;
+  for (const Arithmetic arithmetic : {Arithmetic::kHalf, Arithmetic::kBFloat}) {
+    Kernels kernels;
+    EXPECT_THAT(check_gpu_kernels(gpu, model, arithmetic, kernels), testing::Each(""));
+    for (size_t i = 0; i < kKernelNames.size(); ++i)
+      EXPECT_TRUE(kernels.has(static_cast<Kernel>(i))) << kKernelNames.at(i);
   }
 }
 

@@ -66,7 +66,7 @@ TEST(Rewrites, KeepTheSamplesOnEveryInstructionSet) {
                          .then("tanh"),
                      at::randn({2, 1, 9, 12}), "cpu_max_pool", size(9));
       expect_rewrite(Net().conv(1, c, 1).skip_dropout().conv(2 * c, d, 3).norm(d),
-                     at::randn({2, 1, 6, 5}), "reusing add", size(9));
+                     at::randn({2, 1, 6, 5}), "add", size(9));
       expect_rewrite(Net().drop().conv(d, c, 3, 2).then("relu"),
                      at::randn({2, d, 7 + size(9), 7 + size(9)}), "cpu_convolution", size(9));
       expect_rewrite(
