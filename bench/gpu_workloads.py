@@ -1,6 +1,6 @@
 """Models of the size that people take to a GPU, each split by hand for the peers.
 
-`shrink` divides the widths and the inputs' sides, for the tests on the mock GPU.
+A `shrink` above 1 makes them narrower, for the tests on the mock GPU.
 """
 
 from collections.abc import Callable
@@ -10,50 +10,22 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-
-class Split(nn.Module):
-    def shared(self, x: Tensor) -> list[Tensor]:
-        raise NotImplementedError
-
-    def sampled(self, *values: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.sampled(*self.shared(x))
-
-
-class Chain(Split):
-    def __init__(self, before: nn.Module, after: nn.Module) -> None:
-        super().__init__()
-        self.before, self.after = before, after
-
-    def shared(self, x: Tensor) -> list[Tensor]:
-        return [self.before(x)]
-
-    def sampled(self, *values: Tensor) -> Tensor:
-        result: Tensor = self.after(*values)
-        return result
+from workloads import Chain, Split
 
 
 def mlp(shrink: int) -> Split:
     width = 512 // min(shrink, 2)
     return Chain(
-        nn.Sequential(nn.Flatten(), nn.Linear(784, width), nn.ReLU()),
-        nn.Sequential(
-            *(nn.Dropout(0.5), nn.Linear(width, width), nn.ReLU()),
-            *(nn.Dropout(0.5), nn.Linear(width, 10)),
-        ),
+        *(nn.Flatten(), nn.Linear(784, width), nn.ReLU(), nn.Dropout(0.5)),
+        *(nn.Linear(width, width), nn.ReLU(), nn.Dropout(0.5), nn.Linear(width, 10)),
     )
 
 
 def lenet(_: int) -> Split:
     return Chain(
-        nn.Conv2d(1, 20, 5),
-        nn.Sequential(
-            *(nn.Dropout(0.3), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(20, 50, 5)),
-            *(nn.Dropout(0.3), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(800, 500)),
-            *(nn.ReLU(), nn.Dropout(0.5), nn.Linear(500, 10)),
-        ),
+        *(nn.Conv2d(1, 20, 5), nn.Dropout(0.3), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(20, 50, 5), nn.Dropout(0.3), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()),
+        *(nn.Linear(800, 500), nn.ReLU(), nn.Dropout(0.5), nn.Linear(500, 10)),
     )
 
 
@@ -88,10 +60,8 @@ def head(shrink: int) -> Split:
             skip = nn.Identity() if index else normed(n_in, 4 * width, 1, stride)
             layers += [Residual(body, skip), nn.ReLU()]
             n_in = 4 * width
-    return Chain(
-        nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()),
-        nn.Sequential(nn.Dropout(0.5), nn.Linear(n_in, 1000 // shrink)),
-    )
+    layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.5)]
+    return Chain(*layers, nn.Linear(n_in, 1000 // shrink))
 
 
 def wide_resnet(shrink: int) -> Split:
@@ -110,7 +80,7 @@ def wide_resnet(shrink: int) -> Split:
             layers.append(Residual(body, skip))
             n_in = width
     layers += [nn.BatchNorm2d(n_in), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
-    return Chain(nn.Conv2d(3, 16, 3, 1, 1), nn.Sequential(*layers, nn.Linear(n_in, 10)))
+    return Chain(nn.Conv2d(3, 16, 3, 1, 1), *layers, nn.Linear(n_in, 10))
 
 
 class UNet(Split):
@@ -143,7 +113,7 @@ class UNet(Split):
             skips.append(self.down[level](self.pool(skips[-1])))
         return skips
 
-    def sampled(self, *values: Tensor) -> Tensor:
+    def sampled(self, values: list[Tensor]) -> Tensor:
         skips = [*values[:-1], self.drop(values[-1])]
         for level in range(self.first + 1, len(self.down)):
             skips.append(self.drop(self.down[level](self.pool(skips[-1]))))
@@ -181,7 +151,7 @@ class Bert(Split):
     def shared(self, x: Tensor) -> list[Tensor]:
         return [x]
 
-    def sampled(self, *values: Tensor) -> Tensor:
+    def sampled(self, values: list[Tensor]) -> Tensor:
         logits: Tensor = self.model(input_ids=values[0]).logits
         return logits
 
@@ -196,9 +166,19 @@ class Workload:
     peer_samples: int  # with this many samples at a time.
     task: str = "classification"
 
-    def model(self, shrink: int = 1) -> Split:
+    def model(self, example: Tensor, shrink: int = 1) -> Split:
+        """With random weights."""
         torch.manual_seed(0)
-        return self.build(shrink).eval()
+        model = self.build(shrink)
+        if self.build is unet:
+            # With the norms as they start, dropout would hardly reach the output. There would be
+            # next to no Monte Carlo error, and so auto would take float32.
+            for module in model.modules():
+                if isinstance(module, nn.BatchNorm2d):
+                    module.momentum = 1.0
+            with torch.no_grad():
+                model.train()(example)
+        return model.eval()
 
     def rows(self, n_rows: int, shape: tuple[int, ...] | None = None) -> Tensor:
         size = (n_rows, *(shape or self.shape))

@@ -31,7 +31,7 @@ class Split(nn.Module):
 class Chain(Split):
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__()
-        first = next(i for i, layer in enumerate(layers) if "Dropout" in type(layer).__name__)
+        first = next(i for i, layer in enumerate(layers) if "Dropout" in str(layer))
         self.before, self.after = nn.Sequential(*layers[:first]), nn.Sequential(*layers[first:])
 
     def shared(self, x: Tensor) -> list[Tensor]:

@@ -1,8 +1,10 @@
+import functools
 import os
 
 import pytest
 import torch
 
+import dropcast
 from harness import MOCK_PROGRAM, PROGRAM, SHARES_GPU, Lab, mlp
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
@@ -12,6 +14,12 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _float32_from_python(monkeypatch):
+    if SHARES_GPU:
+        monkeypatch.setattr(dropcast, "run", functools.partial(dropcast.run, precision="fp32"))
 
 
 @pytest.fixture

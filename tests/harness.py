@@ -52,6 +52,8 @@ class Lab:
 
     def __init__(self, folder, program=PROGRAM):
         self.folder = folder
+        # The tests' tolerances are float32's, so on a GPU they ask for it.
+        self.is_float32 = SHARES_GPU or program != PROGRAM
         self.program = program
         self._numbers = itertools.count()
 
@@ -91,6 +93,8 @@ class Lab:
         options = [
             self.array(x) if isinstance(x, np.ndarray | torch.Tensor) else x for x in options
         ]
+        if self.is_float32 and "--precision" not in options:
+            options += ["--precision", "fp32"]
         return ["run", "--model", model, *inputs, "--out", out or self.path(), *options]
 
     def call(self, model, data, *options, ranks=1, out=None):

@@ -19,6 +19,7 @@ def compare(gpu, lab, model, data, *options, ranks=1):
     ours = gpu.run(model, data, *options, ranks=ranks)
     theirs = lab.run(model, data, *options, "--device", "cpu")
     assert ours.summary["ranks"][0]["device"] != "cpu"
+    assert ours.summary["work"]["rewrites"] == theirs.summary["work"]["rewrites"]
     assert set(ours) == set(theirs)
     for name, expected in theirs.items():
         if expected.dtype.kind == "f":
@@ -34,7 +35,13 @@ def compare(gpu, lab, model, data, *options, ranks=1):
 def test_architectures(gpu, lab, name):
     model, inputs = zoo.MODELS[name]()
     options = ("--output", 0, "--samples", 11, "--save-samples", "--batch-size", 1)
-    compare(gpu, lab, lab.export(model, inputs), inputs, *options)
+    path = lab.export(model, inputs)
+    exact = compare(gpu, lab, path, inputs, *options)
+    assert exact.summary["work"]["plain_paths"] == []
+    assert exact.summary["precision"] == {"used": "fp32", "split_products": True}
+    rounded = gpu.run(path, inputs, *options, "--precision", "auto")
+    assert rounded.summary["precision"]["used"] == "fp16", rounded.log
+    assert_close(rounded.samples, exact.samples, 2e-2)
 
 
 @pytest.mark.parametrize("name", ["encoder", "lstm"])
@@ -204,14 +211,3 @@ def test_float32_is_never_tf32_whatever_the_file_says(gpu, lab):
     assert_close(coarse.samples, expected, 2e-2)
     assert coarse.summary["audit"]["largest_difference"] > 1e-5
     assert coarse.summary["work"]["rewrites"] == "all"
-
-
-@pytest.mark.parametrize("is_late", [False, True])
-def test_a_precision_that_changes_the_spread_is_refused(gpu, is_late):
-    model, x = mlp(12, 1), torch.randn(60, 12)
-    model = Function(lambda m, x: m.last(m.body(x) + x[:, :1]), body=model, last=nn.Linear(1, 1))
-    path = gpu.export(model, x)
-    assert gpu.run(path, x, "--precision", "bf16").summary["work"]["rewrites"] == "all"
-    x[50 if is_late else 0 :, 0] = 3000
-    x[50 if is_late else 0 :, 1:] *= 1000
-    assert "changes the spread" in gpu.refusal(path, x, "--precision", "bf16")

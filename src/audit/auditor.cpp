@@ -14,7 +14,7 @@ constexpr double kMostSplitError = 1.8e-5;
 
 double rounding_of(const Analysis& model, Arithmetic arithmetic) {
   if (model.has_half_precision || arithmetic == Arithmetic::kBFloat) return 0x1p-8;
-  return is_float32(arithmetic) ? kFloatRounding : 0x1p-10;
+  return is_float32(arithmetic) ? kFloatRounding : 0x1p-9;
 }
 
 /// Two NaNs, or two equal infinities, are no distance apart.

@@ -72,7 +72,7 @@ class Trimmer {
  private:
   void add_length(ValueId value, const Length& length) {
     known_[value].lengths.push_back(length);
-    graph_.types[value].lengths.push_back(length.layout);
+    graph_.types[value].add_length(length.layout);
   }
 
   const Length* length_on(ValueId value, std::optional<int64_t> axis) const {
@@ -257,7 +257,7 @@ class Trimmer {
       Type type = graph_.type(operand);
       if (!axis || is_cut || type.shape[*axis] == 1) return;
       is_possible &= before == 1 && !(type.rows && type.rows->axis == *axis);
-      type.lengths.push_back({*axis, 1});
+      type.add_length({*axis, 1});
       const Extent end{type.shape[*axis] / trimming_.full_length, false, true};
       operand = graph_.append(whole, aten_op("slice.Tensor"),
                               {operand, number(*axis), number(0), Operand::of(end)}, type);

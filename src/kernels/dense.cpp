@@ -21,7 +21,7 @@ at::Tensor call_onednn(const char* name, torch::jit::Stack stack) {
 c10::IValue no_scalars() { return c10::List<std::optional<at::Scalar>>(); }
 Shape as_list(Pair pair) { return {pair[0], pair[1]}; }
 
-at::Tensor small_linear(const at::Tensor& input, const at::Tensor& right, const at::Tensor& bias) {
+at::Tensor small_linear(const at::Tensor& input, const at::Tensor& right, int64_t n_outputs) {
   const at::Tensor left = input.contiguous();
   TORCH_CHECK(left.size(-1) == right.size(0), "a linear layer's input has the wrong size");
   Shape shape = left.sizes().vec();
@@ -30,7 +30,7 @@ at::Tensor small_linear(const at::Tensor& input, const at::Tensor& right, const 
   multiply({left.numel() / right.size(0), right.size(0), right.size(1),
             left.const_data_ptr<float>(), right.size(0), right.const_data_ptr<float>(),
             right.size(1), wide.data_ptr<float>(), right.size(1)});
-  return wide.narrow(-1, 0, bias.numel()) + bias;
+  return wide.narrow(-1, 0, n_outputs);
 }
 
 Winograd describe_winograd(const Convolution& c, Pair output_size) {
@@ -108,13 +108,10 @@ at::Tensor prepare_linear(const at::Tensor& weight) {
   return call_onednn("mkldnn::_reorder_linear_weight", {weight.contiguous(), 256});
 }
 
-at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias,
-                      bool has_relu) {
-  at::Tensor output = prepared.is_mkldnn()
-                          ? call_onednn("mkldnn::_linear_pointwise",
-                                        {input, prepared, bias, "none", no_scalars(), {}})
-                          : small_linear(input, prepared, bias);
-  return has_relu ? output.relu_() : output;
+at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias) {
+  if (!prepared.is_mkldnn()) return small_linear(input, prepared, bias.numel());
+  return call_onednn("mkldnn::_linear_pointwise",
+                     {input, prepared, bias, "none", no_scalars(), {}});
 }
 
 at::Tensor prepare_convolution(const Convolution& c, const Shape& input_shape) {
@@ -126,18 +123,17 @@ at::Tensor prepare_convolution(const Convolution& c, const Shape& input_shape) {
 
 at::Tensor run_convolution(const Convolution& c, const at::Tensor& prepared,
                            const at::Tensor& input) {
-  at::Tensor output = call_onednn("mkldnn::_convolution_pointwise",
-                                  {input.contiguous(at::MemoryFormat::ChannelsLast),
-                                   prepared,
-                                   c.bias,
-                                   as_list(c.padding),
-                                   as_list(c.stride),
-                                   as_list(c.dilation),
-                                   c.n_groups,
-                                   "none",
-                                   no_scalars(),
-                                   {}});
-  return c.has_relu ? output.relu_() : output;
+  return call_onednn("mkldnn::_convolution_pointwise",
+                     {input.contiguous(at::MemoryFormat::ChannelsLast),
+                      prepared,
+                      c.bias,
+                      as_list(c.padding),
+                      as_list(c.stride),
+                      as_list(c.dilation),
+                      c.n_groups,
+                      "none",
+                      no_scalars(),
+                      {}});
 }
 
 at::Tensor max_pool_channels_last(Pool pool, const at::Tensor& input) {

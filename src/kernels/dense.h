@@ -11,10 +11,11 @@ namespace dropcast {
 // ATen's own op is the best there is. Images come out channels-last.
 
 at::Tensor prepare_linear(const at::Tensor& weight);
-at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias,
-                      bool has_relu);
+/// Only oneDNN adds the bias, which is where `prepared.is_mkldnn()`.
+at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias);
 
 at::Tensor prepare_convolution(const Convolution& convolution, const Shape& input_shape);
+/// Without the ReLU.
 at::Tensor run_convolution(const Convolution& convolution, const at::Tensor& prepared,
                            const at::Tensor& input);
 

@@ -16,7 +16,7 @@ struct Type {
   /// For a value with rows, in a batch of one. For one with lengths, at the full length.
   Shape shape;
   std::optional<Layout> rows;
-  std::vector<Layout> lengths;
+  std::vector<Layout> lengths;  ///< In the order of their axes, so that equal types compare so.
 
   static Type of(const at::Tensor& tensor) {
     return tensor.defined() ? Type{tensor.scalar_type(), tensor.sizes().vec()} : Type{};
@@ -34,6 +34,10 @@ struct Type {
   const Layout* length_on(int64_t axis) const {
     const auto found = std::ranges::find(lengths, axis, &Layout::axis);
     return found == lengths.end() ? nullptr : &*found;
+  }
+
+  void add_length(Layout length) {
+    lengths.insert(std::ranges::upper_bound(lengths, length.axis, {}, &Layout::axis), length);
   }
 
   Type with_shape(Shape other) const { return {dtype, std::move(other)}; }

@@ -33,6 +33,7 @@ class Narrower {
  public:
   Narrower(const Graph& graph, const PlanRequest& request)
       : graph_(graph),
+        links_(graph),
         request_(request),
         dtype_(request.arithmetic == Arithmetic::kHalf ? at::kHalf : at::kBFloat16),
         is_last_(find_last_layers(graph, request)),
@@ -157,13 +158,24 @@ class Narrower {
     finish_with_bias(result_, node, append_cast_to(node, product, at::kFloat));
   }
 
+  /// Between convolutions, a sum that goes on to several layers is most of the traffic. A
+  /// transformer's is little of it, and stays float32.
+  bool is_image_residual(const Node& node) const {
+    return node.is("add") && !is_last_[node.output()] && graph_.type(node).dtype == at::kFloat &&
+           links_.users(node.output()).size() > 1 &&
+           std::ranges::any_of(node.args, [&](const Operand& operand) {
+             return links_.producer(operand, {"dropcast::convolve"}) != nullptr;
+           });
+  }
+
   void add_wide(Node node) {
     substitute(node, widened_);
     // TF32 rounds the operands as fp16 does.
     if (node.op == convolve_op() && !node.autocast) node.arg("allows_tf32") = number(true);
     result_.nodes.push_back(node);
     const Family family = family_of(node);
-    if (!is_wanted_[node.output()] || (family != Family::kPointwise && family != Family::kNorm))
+    if (!(is_wanted_[node.output()] || is_image_residual(node)) ||
+        (family != Family::kPointwise && family != Family::kNorm))
       return;
     // All read the 16 bits, so that a chain need not store the float32.
     widened_[node.output()] =
@@ -187,6 +199,7 @@ class Narrower {
   }
 
   const Graph& graph_;
+  Links links_;
   const PlanRequest& request_;
   at::ScalarType dtype_;
   std::vector<bool> is_last_;

@@ -40,18 +40,27 @@ bool lower_cat(Graph& graph, const Node& node) {
          replace(graph, node, op, {node.args[0]});
 }
 
+/// Makes `value` the node's result, after a ReLU if it has one, which a chain then takes in.
+bool finish_with_relu(Graph& graph, const Node& node, const Operand& value, bool has_relu) {
+  if (has_relu) return replace(graph, node, aten_op("relu"), {value});
+  graph.nodes.back().outputs = node.outputs;
+  return true;
+}
+
 bool lower_linear(Graph& graph, const Node& node, bool has_relu) {
-  static const OpPtr op = value_op("cpu_linear", {"input", "prepared", "bias", "has_relu"},
-                                   [](const Stack& args, const Node&, const Tile&) {
-                                     return run_linear(args[0].toTensor(), args[1].toTensor(),
-                                                       args[2].toTensor(), args[3].toBool());
-                                   });
+  static const OpPtr op = value_op(
+      "cpu_linear", {"input", "prepared", "bias"}, [](const Stack& args, const Node&, const Tile&) {
+        return run_linear(args[0].toTensor(), args[1].toTensor(), args[2].toTensor());
+      });
   const auto weights = constant_weights(graph, node);
   const at::Tensor prepared = weights ? prepare_linear(weights->first) : at::Tensor();
-  return prepared.defined() &&
-         replace(graph, node, op,
-                 {node.args[0], add_weight_of(graph, node, "prepared", prepared),
-                  add_weight_of(graph, node, "bias", weights->second), number(has_relu)});
+  if (!prepared.defined()) return false;
+  const Type type = graph.type(node);
+  const Operand bias = add_weight_of(graph, node, "bias", weights->second);
+  Operand sums = graph.append(
+      node, op, {node.args[0], add_weight_of(graph, node, "prepared", prepared), bias}, type);
+  if (!prepared.is_mkldnn()) sums = graph.append(node, aten_op("add.Tensor"), {sums, bias}, type);
+  return finish_with_relu(graph, node, sums, has_relu);
 }
 
 bool lower_convolution(Graph& graph, const Node& node, bool has_relu, const PlanRequest& request) {
@@ -65,7 +74,6 @@ bool lower_convolution(Graph& graph, const Node& node, bool has_relu, const Plan
       });
   auto convolution = as_convolution(graph, node);
   if (!convolution) return false;
-  convolution->has_relu = has_relu;
   const Shape& shape = graph.type(node).shape;
   // A single pass is there to be compared with PyTorch's, so it keeps the direct method.
   const at::Tensor points =
@@ -73,9 +81,12 @@ bool lower_convolution(Graph& graph, const Node& node, bool has_relu, const Plan
   const at::Tensor prepared =
       points.defined() ? points
                        : prepare_convolution(*convolution, graph.type(node.args[0]).shape_for(2));
-  return prepared.defined() &&
-         replace(graph, node, points.defined() ? winograd : direct,
-                 convolution_args(graph, node, node.args[0], prepared, *convolution));
+  if (!prepared.defined()) return false;
+  convolution->has_relu = has_relu && points.defined();
+  const Operand sums = graph.append(
+      node, points.defined() ? winograd : direct,
+      convolution_args(graph, node, node.args[0], prepared, *convolution), graph.type(node));
+  return finish_with_relu(graph, node, sums, has_relu && !points.defined());
 }
 
 }  // namespace

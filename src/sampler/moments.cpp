@@ -79,13 +79,15 @@ Moments Moments::of_softmax(const at::Tensor& logits, const ClassLayout& layout)
   const at::Tensor units = layout.has_classes_first
                                ? all.reshape({-1, layout.n_classes, layout.n_units}).transpose(1, 2)
                                : all.reshape({-1, layout.n_units, layout.n_classes});
-  const at::Tensor normalisers = at::empty({units.size(0), layout.n_units, 4}, all.options());
+  const int64_t n_normalised = layout.n_classes > SoftmaxMoments::kFewClasses ? units.size(0) : 0;
+  const at::Tensor normalisers = at::empty({n_normalised, layout.n_units, 4}, all.options());
   const at::Tensor values =
       at::empty({n_rows, layout.n_features(), 2}, all.options().dtype(at::kDouble));
-  softmax_moments_on_gpu({layout, n_rows, n_samples, units.const_data_ptr<float>(), units.stride(0),
-                          units.stride(1), units.stride(2),
-                          static_cast<Normaliser*>(normalisers.data_ptr()),
-                          values.data_ptr<double>()});
+  softmax_moments_on_gpu(
+      {layout, n_rows, n_samples, units.const_data_ptr<float>(), units.stride(0), units.stride(1),
+       units.stride(2),
+       n_normalised > 0 ? static_cast<Normaliser*>(normalisers.data_ptr()) : nullptr,
+       values.data_ptr<double>()});
   return {n_samples, values, {}};
 }
 

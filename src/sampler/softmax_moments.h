@@ -27,6 +27,8 @@ struct alignas(16) Normaliser {
 };
 
 struct SoftmaxMoments {
+  static constexpr int64_t kFewClasses = 8;
+
   ClassLayout layout;
   int64_t n_rows = 0;
   int64_t n_samples = 0;
@@ -34,11 +36,12 @@ struct SoftmaxMoments {
   int64_t item_stride = 0;  ///< From one sample, or a row's last, to the next.
   int64_t unit_stride = 0;
   int64_t class_stride = 0;
-  Normaliser* normalisers = nullptr;  ///< Room for [rows, samples, units].
-  double* pairs = nullptr;            ///< As in `Moments`.
+  /// Room for [rows, samples, units]. Null for up to `kFewClasses`, each of which finds its own.
+  Normaliser* normalisers = nullptr;
+  double* pairs = nullptr;  ///< As in `Moments`.
 };
 
-/// Queues two kernels on the current stream.
+/// Queues its kernels on the current stream.
 void softmax_moments_on_gpu(const SoftmaxMoments& work);
 
 }  // namespace dropcast

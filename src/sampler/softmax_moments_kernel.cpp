@@ -6,39 +6,46 @@
 namespace dropcast {
 namespace {
 
-/// An item is one unit of one sample, whose classes the team divides.
+/// Of the logits `step` apart from `x` on, which the team divides.
+template <typename Team>
+DROPCAST_DEVICE Normaliser find_normaliser(const Team& team, const float* x, int64_t step,
+                                           int32_t n_classes) {
+  float own_top = -INFINITY;
+  int32_t best = n_classes;
+  for (int32_t c = team.lane; c < n_classes; c += Team::kSize) {
+    if (!(x[c * step] > own_top)) continue;
+    own_top = x[c * step];
+    best = c;
+  }
+  const float top = team_max(team, own_top);
+  best = -team_max(team, own_top == top ? -best : -n_classes);  // The first of a tie.
+  // The best class's term is 1. Leaving it out keeps a small entropy's digits.
+  float rest = 0;
+  float weighted = 0;
+  for (int32_t c = team.lane; c < n_classes; c += Team::kSize) {
+    const float distance = x[c * step] - top;
+    const float term = expf(distance);
+    rest += c == best ? term - 1 : term;
+    weighted += term > 0 ? term * distance : 0;
+  }
+  rest = team_sum(team, rest);
+  weighted = team_sum(team, weighted);
+  const float factor = 1 / (1 + rest);
+  return {top, factor, log1pf(rest) - weighted * factor, best};
+}
+
+/// An item is one unit of one sample.
 struct FindNormalisers {
   SoftmaxMoments work;
 
   template <typename Team>
   DROPCAST_DEVICE void operator()(const Team& team, int64_t item) const {
-    const auto n_classes = static_cast<int32_t>(work.layout.n_classes);
     const int64_t sample = item / work.layout.n_units;
     const float* x = work.logits + sample * work.item_stride +
                      (item - sample * work.layout.n_units) * work.unit_stride;
-    float own_top = -INFINITY;
-    int32_t best = n_classes;
-    for (int32_t c = team.lane; c < n_classes; c += Team::kSize) {
-      if (!(x[c * work.class_stride] > own_top)) continue;
-      own_top = x[c * work.class_stride];
-      best = c;
-    }
-    const float top = team_max(team, own_top);
-    best = -team_max(team, own_top == top ? -best : -n_classes);  // The first of a tie.
-    // The best class's term is 1. Leaving it out keeps a small entropy's digits.
-    float rest = 0;
-    float weighted = 0;
-    for (int32_t c = team.lane; c < n_classes; c += Team::kSize) {
-      const float distance = x[c * work.class_stride] - top;
-      const float term = expf(distance);
-      rest += c == best ? term - 1 : term;
-      weighted += term > 0 ? term * distance : 0;
-    }
-    rest = team_sum(team, rest);
-    weighted = team_sum(team, weighted);
-    const float factor = 1 / (1 + rest);
-    if (team.lane == 0)
-      work.normalisers[item] = {top, factor, log1pf(rest) - weighted * factor, best};
+    const Normaliser normaliser =
+        find_normaliser(team, x, work.class_stride, static_cast<int32_t>(work.layout.n_classes));
+    if (team.lane == 0) work.normalisers[item] = normaliser;
   }
 };
 
@@ -79,17 +86,25 @@ struct SumSamples {
     const int64_t n_inner = by_class ? layout.n_classes : layout.n_units;
     const int64_t unit = by_class ? within / n_inner : within % n_inner;
     const int64_t c = by_class ? within % n_inner : within / n_inner;
-    const float* x = work.logits + row * work.n_samples * work.item_stride +
-                     unit * work.unit_stride + c * work.class_stride;
-    const Normaliser* normalisers = work.normalisers + row * work.n_samples * layout.n_units + unit;
+    const float* x =
+        work.logits + row * work.n_samples * work.item_stride + unit * work.unit_stride;
+    const auto normaliser_of = [&](int64_t sample) {
+      if (work.normalisers != nullptr)
+        return work.normalisers[(row * work.n_samples + sample) * layout.n_units + unit];
+      return find_normaliser(Solo{}, x + sample * work.item_stride, work.class_stride,
+                             static_cast<int32_t>(layout.n_classes));
+    };
+    const auto probability = [&](int64_t sample, const Normaliser& own) {
+      return expf(x[sample * work.item_stride + c * work.class_stride] - own.top) * own.factor;
+    };
 
-    const Normaliser first = *normalisers;
-    Sums probabilities{expf(*x - first.top) * first.factor};
+    const Normaliser first = normaliser_of(0);
+    Sums probabilities{probability(0, first)};
     Sums entropies{first.entropy};
     Sums votes{0};
     for (int64_t sample = team.lane; sample < work.n_samples; sample += Team::kSize) {
-      const Normaliser own = normalisers[sample * layout.n_units];
-      probabilities.add(expf(x[sample * work.item_stride] - own.top) * own.factor);
+      const Normaliser own = normaliser_of(sample);
+      probabilities.add(probability(sample, own));
       if (c == 0) entropies.add(own.entropy);
       if (layout.has_votes && own.best == c) votes.add(1);
     }
@@ -110,7 +125,7 @@ void softmax_moments_on_gpu(const SoftmaxMoments& work) {
   const int64_t n_softmaxes = work.n_rows * work.n_samples * layout.n_units;
   if (work.class_stride == 1 && layout.n_classes > Warp::kSize) {
     launch<Warp>("normalisers", n_softmaxes, FindNormalisers{work});
-  } else {
+  } else if (work.normalisers != nullptr) {
     launch<Solo>("normalisers", n_softmaxes, FindNormalisers{work});
   }
   // The choice does not depend on the rows, so neither does a row's rounding.

@@ -181,8 +181,9 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("copy_", copy);
   // LibTorch would otherwise look for the device's own kernels for these.
-  for (const char* name : {"convolution", "_convolution", "lstm.input", "gru.input",
-                           "rnn_tanh.input", "rnn_relu.input", "lstm_cell", "gru_cell"}) {
+  for (const char* name :
+       {"convolution", "_convolution", "native_group_norm", "lstm.input", "gru.input",
+        "rnn_tanh.input", "rnn_relu.input", "lstm_cell", "gru_cell"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
 }
