@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <type_traits>
 
 #include "gpu/format.h"
 #include "gpu/team.h"
@@ -119,35 +120,47 @@ struct Stretch {
   DROPCAST_DEVICE bool is_whole() const { return is_aligned && n == kVector; }
 };
 
-/// The numbers that are not there are zeros.
-template <Format kFormat>
-DROPCAST_DEVICE void load_vector(const void* base, const Stretch& place, Vector& x) {
-  if constexpr (kFormat == Format::kFloat) {
-    const float* from = static_cast<const float*>(base) + place.offset;
-    if (place.is_whole()) {
-      const Quad quads[2] = {load_quad(from), load_quad(from + 4)};
-      DROPCAST_EACH(i) x[i] = as_float(quads[i / 4].words[i % 4]);
-    } else {
-      DROPCAST_EACH(i) x[i] = i < place.n ? from[i * place.step] : 0;
-    }
-  } else {
-    const uint16_t* from = static_cast<const uint16_t*>(base) + place.offset;
-    if (place.is_whole()) {
-      const Quad quad = load_quad(from);
-      DROPCAST_EACH(i) {
-        const FloatPair pair = widen_pair<kFormat>(quad.words[i / 2]);
-        x[i] = i % 2 == 0 ? pair.first : pair.second;
+/// Loads a vector from each place that has any numbers, with zeros for those that are not there. All
+/// loads are under way before the first is needed.
+template <Format kFormat, int kCount>
+DROPCAST_DEVICE void load_vectors(const void* base, const Stretch (&places)[kCount],
+                                  Vector (&x)[kCount]) {
+  constexpr bool kIsFloat = kFormat == Format::kFloat;
+  using Number = std::conditional_t<kIsFloat, uint32_t, uint16_t>;
+  constexpr int kQuads = kIsFloat ? 2 : 1;
+  Quad quads[kCount][kQuads] = {};
+  DROPCAST_FOR(v, kCount) DROPCAST_FOR(q, kQuads) {
+    if (places[v].is_whole())
+      quads[v][q] = load_quad(static_cast<const Number*>(base) + places[v].offset + 4 * q);
+  }
+  DROPCAST_FOR(v, kCount) {
+    if (places[v].is_whole() || places[v].n <= 0) continue;
+    const Number* from = static_cast<const Number*>(base) + places[v].offset;
+    DROPCAST_EACH(i) {
+      const uint32_t bits = i < places[v].n ? from[i * places[v].step] : 0;
+      if constexpr (kIsFloat) {
+        quads[v][i / 4].words[i % 4] = bits;
+      } else {
+        quads[v][0].words[i / 2] |= bits << (i % 2 * 16);
       }
+    }
+  }
+  DROPCAST_FOR(v, kCount) DROPCAST_EACH(i) {
+    if constexpr (kIsFloat) {
+      x[v][i] = as_float(quads[v][i / 4].words[i % 4]);
     } else {
-      DROPCAST_EACH(i) x[i] = i < place.n ? widen_pair<kFormat>(from[i * place.step]).first : 0;
+      const FloatPair pair = widen_pair<kFormat>(quads[v][0].words[i / 2]);
+      x[v][i] = i % 2 == 0 ? pair.first : pair.second;
     }
   }
 }
 
-DROPCAST_DEVICE void load_vector(Format format, const void* base, const Stretch& place, Vector& x) {
-  if (format == Format::kFloat) return load_vector<Format::kFloat>(base, place, x);
-  if (format == Format::kHalf) return load_vector<Format::kHalf>(base, place, x);
-  load_vector<Format::kBFloat>(base, place, x);
+template <int kCount>
+DROPCAST_DEVICE void load_vectors(Format format, const void* base, const Stretch (&places)[kCount],
+                                  Vector (&x)[kCount]) {
+  if (format == Format::kFloat) return load_vectors<Format::kFloat>(base, places, x);
+  if (format == Format::kHalf) return load_vectors<Format::kHalf>(base, places, x);
+  load_vectors<Format::kBFloat>(base, places, x);
 }
 
 /// The place's `step` must be 1.

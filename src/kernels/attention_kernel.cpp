@@ -20,7 +20,7 @@ class AttentionBlock {
  public:
   static constexpr bool kIsSplit = kFormat == Format::kFloat;
   static constexpr int kParts = kIsSplit ? 2 : 1;  ///< High, then low.
-  static constexpr Format kNarrow = kIsSplit ? Format::kBFloat : kFormat;
+  [[maybe_unused]] static constexpr Format kNarrow = kIsSplit ? Format::kBFloat : kFormat;
   /// The extra vector keeps the rows of a matrix in different banks.
   using Lines = uint16_t[kParts][kAttentionTile][kWidth + kVector];
 
@@ -55,7 +55,7 @@ class AttentionBlock {
       mix(values, scores);
     }
     DROPCAST_FOR(half, 2) finish(half);
-    if (has_overflowed_ && work_.overflow != nullptr) *work_.overflow = 1;
+    if ((carries_ & 0x80008000) != 0 && work_.overflow != nullptr) *work_.overflow = 1;
   }
 
  private:
@@ -102,27 +102,42 @@ class AttentionBlock {
     constexpr int kLineVectors = kWidth / kVector;
     constexpr int kLinesAtOnce = 4 * Warp::kSize / kLineVectors;
     const int column = static_cast<int>(thread_.index) % kLineVectors * kVector;
-    DROPCAST_FOR(turn, kAttentionTile / kLinesAtOnce) {
-      const int line = turn * kLinesAtOnce + static_cast<int>(thread_.index) / kLineVectors;
-      const int64_t offset = offset_of(operand, first_line + line, n_lines) + column;
+    constexpr int kTurns = kAttentionTile / kLinesAtOnce;
+    constexpr int kAtOnce = kIsSplit || kTurns < 4 ? 2 : 4;
+    DROPCAST_FOR(turn, kTurns / kAtOnce) {
+      int lines[kAtOnce];
+      Stretch places[kAtOnce];
+      DROPCAST_FOR(i, kAtOnce) {
+        lines[i] = (kAtOnce * turn + i) * kLinesAtOnce + static_cast<int>(thread_.index) / kLineVectors;
+        places[i] = {offset_of(operand, first_line + lines[i], n_lines) + column,
+                     column < width ? kVector : 0};
+      }
       if constexpr (kIsSplit) {
-        Vector x = {};
-        if (column < width) load_vector<kFormat>(operand.data, {offset}, x);
-        Quad parts[2];
-        DROPCAST_FOR(i, 4) split(x[2 * i], x[2 * i + 1], parts[0].words[i], parts[1].words[i]);
-        DROPCAST_FOR(part, 2) store_quad(&tile[part][line][column], parts[part]);
+        Vector x[kAtOnce];
+        load_vectors<kFormat>(operand.data, places, x);
+        DROPCAST_FOR(i, kAtOnce) put_split(x[i], &tile[0][lines[i]][column], &tile[1][lines[i]][column]);
       } else {
-        const Quad quad =
-            column < width ? load_quad(static_cast<uint16_t*>(operand.data) + offset) : Quad{};
-        // An exponent of all ones carries into the sign's place.
-        constexpr uint32_t kExponents = kFormat == Format::kHalf ? 0x7C007C00 : 0x7F807F80;
-        constexpr uint32_t kOnes = kFormat == Format::kHalf ? 0x04000400 : 0x00800080;
-        uint32_t carries = 0;
-        DROPCAST_FOR(i, 4) carries |= (quad.words[i] & kExponents) + kOnes;
-        has_overflowed_ |= (carries & 0x80008000) != 0;
-        store_quad(&tile[0][line][column], quad);
+        Quad quads[kAtOnce] = {};
+        DROPCAST_FOR(i, kAtOnce) {
+          if (column < width) quads[i] = load_quad(static_cast<uint16_t*>(operand.data) + places[i].offset);
+        }
+        DROPCAST_FOR(i, kAtOnce) put_watched(quads[i], &tile[0][lines[i]][column]);
       }
     }
+  }
+
+  static DROPCAST_DEVICE void put_split(const Vector& x, uint16_t* high, uint16_t* low) {
+    Quad parts[2];
+    DROPCAST_FOR(i, 4) split(x[2 * i], x[2 * i + 1], parts[0].words[i], parts[1].words[i]);
+    store_quad(high, parts[0]);
+    store_quad(low, parts[1]);
+  }
+
+  DROPCAST_DEVICE void put_watched(const Quad& quad, uint16_t* to) {
+    constexpr uint32_t kExponents = kFormat == Format::kHalf ? 0x7C007C00 : 0x7F807F80;
+    constexpr uint32_t kOnes = kFormat == Format::kHalf ? 0x04000400 : 0x00800080;
+    DROPCAST_FOR(i, 4) carries_ |= (quad.words[i] & kExponents) + kOnes;
+    store_quad(to, quad);
   }
 
   static DROPCAST_DEVICE void split(float x, float y, uint32_t& high, uint32_t& low) {
@@ -244,7 +259,8 @@ class AttentionBlock {
   /// Starting from a finite number, no difference is infinity less infinity.
   float tops_[2] = {-FLT_MAX, -FLT_MAX};
   float totals_[2] = {};
-  bool has_overflowed_ = false;
+  /// One more than each number's exponent. That of infinity and NaN carries into the sign's place.
+  uint32_t carries_ = 0;
 };
 
 // NOLINTEND(modernize-avoid-c-arrays)

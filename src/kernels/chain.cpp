@@ -85,29 +85,38 @@ class ChainRun {
     work_.n_lines = c10::multiply_integers(shape_) / work_.n_items / n_columns;
   }
 
-  /// Lines are as long as the operands allow, but bits need theirs to be a single axis.
+  /// Takes as many of the last `sizes` for a line as the operands allow, but at most `n_most`.
+  bool choose_columns(Shape sizes, size_t n_most) {
+    std::erase(sizes, 1);
+    if (sizes.empty()) sizes = {1};
+    for (size_t n = std::min(n_most, sizes.size()); n > 0; --n) {
+      set_columns(c10::multiply_integers(sizes.end() - static_cast<int64_t>(n), sizes.end()));
+      if (has_operands_in_place()) return true;
+    }
+    return false;
+  }
+
   void choose_lines() {
     const auto has = [&](auto test) { return std::ranges::any_of(chain_.steps, test); };
-    const auto& rows = chain_.stream.layout;
+    const bool masks = has([](const Chain::Step& step) { return step.kind == StepKind::kMask; });
+    work_.n_samples = tile_.n_samples;
+    work_.takes_lines = has([](const Chain::Step& step) { return takes_lines(step.kind); });
+    const bool has_given_lines =
+        work_.takes_lines || has([](const Chain::Step& step) { return is_split(step.format); });
     Shape sizes = collect(order_, [&](int64_t axis) { return shape_[axis]; });
-    if (rows) {
+    // Where nothing needs to know the rows, a line may run across them.
+    if (!masks && !has_given_lines && !has(&Chain::Step::is_shared) &&
+        c10::multiply_integers(sizes) <= kMostIndex / 2 && choose_columns(sizes, sizes.size()))
+      return;
+    if (const auto& rows = chain_.stream.layout) {
       const int64_t n_on_axis = rows->before * tile_.batch_size();
       work_.n_items = c10::multiply_integers(sizes.begin(), sizes.begin() + rows->axis) * n_on_axis;
       sizes.erase(sizes.begin(), sizes.begin() + rows->axis);
       sizes[0] /= n_on_axis;
     }
-    work_.n_samples = tile_.n_samples;
-    work_.takes_lines = has([](const Chain::Step& step) { return takes_lines(step.kind); });
-    if (work_.takes_lines || has([](const Chain::Step& step) { return is_split(step.format); }))
-      return set_columns(sizes.back());
-    std::erase(sizes, 1);
-    if (sizes.empty()) return set_columns(1);
-    const bool has_bits = !tile_.device.is_cpu() &&
-                          has([](const Chain::Step& step) { return step.kind == StepKind::kMask; });
-    for (auto first = has_bits ? sizes.end() - 1 : sizes.begin(); first != sizes.end(); ++first) {
-      set_columns(c10::multiply_integers(first, sizes.end()));
-      if (has_operands_in_place()) return;
-    }
+    if (has_given_lines) return set_columns(sizes.back());
+    // A GPU's bits need a line to be a single axis.
+    choose_columns(sizes, masks && !tile_.device.is_cpu() ? 1 : sizes.size());
   }
 
   at::Tensor new_result(const Chain::Step& step) {

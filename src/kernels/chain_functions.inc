@@ -15,31 +15,31 @@ DROPCAST_CHAIN_INLINE void apply_function(const ChainStep& step, const Each& eac
     const X raised = Math::below(x, low, low, x);
     return Math::below(high, raised, high, raised);
   };
-  const auto sigmoid = [&](X x) { return one / (one + Math::exp(zero - x)); };
+  const auto sigmoid = [=](X x) { return one / (one + Math::exp(zero - x)); };
   switch (step.kind) {
     case StepKind::kScale:
-      return each([&](X x) { return x * a + b; });
+      return each([=](X x) { return x * a + b; });
     case StepKind::kClamp:
-      return each([&](X x) { return clamp(x, a, b); });
+      return each([=](X x) { return clamp(x, a, b); });
     case StepKind::kLeakyRelu:
-      return each([&](X x) { return Math::below(x, zero, x * a, x); });
+      return each([=](X x) { return Math::below(x, zero, x * a, x); });
     case StepKind::kElu:
-      return each([&](X x) { return Math::below(x, zero, a * Math::expm1(x * c), x * b); });
+      return each([=](X x) { return Math::below(x, zero, a * Math::expm1(x * c), x * b); });
     case StepKind::kGelu:
-      return each([&](X x) { return x * (half + half * Math::erf(x * Math::of(0.70710678F))); });
+      return each([=](X x) { return x * (half + half * Math::erf(x * Math::of(0.70710678F))); });
     case StepKind::kTanhGelu:
       // (1 + tanh(y)) / 2 is sigmoid(2 y).
-      return each([&](X x) {
+      return each([=](X x) {
         return x * sigmoid(x * (Math::of(1.59576912F) + Math::of(0.0713548163F) * x * x));
       });
     case StepKind::kSilu:
-      return each([&](X x) { return x * sigmoid(x); });
+      return each([=](X x) { return x * sigmoid(x); });
     case StepKind::kSigmoid:
       return each(sigmoid);
     case StepKind::kTanh:
-      return each([&](X x) { return Math::tanh(x); });
+      return each([=](X x) { return Math::tanh(x); });
     case StepKind::kHardSwish:
-      return each([&](X x) { return x * clamp(x * Math::of(1.0F / 6) + half, zero, one); });
+      return each([=](X x) { return x * clamp(x * Math::of(1.0F / 6) + half, zero, one); });
     default:
       return;
   }

@@ -49,7 +49,7 @@ DROPCAST_DEVICE void store_split(void* base, Stretch place, int64_t n_columns, c
 /// A thread has `kVectors`. With `kByLine`, a warp has one whole line.
 template <int kVectors, bool kByLine>
 struct ChainKernel {
-  static constexpr BlockShape kBlock{256, kByLine};
+  static constexpr BlockShape kBlock{256, kByLine, 0, kVectors == 2 ? 4 : kVectors == 3 ? 3 : 1};
   static constexpr int kWarps = kBlock.n_threads / Warp::kSize;
   using Places = VectorPlace[kVectors];
   using Values = Vector[kVectors];
@@ -78,14 +78,20 @@ struct ChainKernel {
     if (step.limit == 0) return;
     bool is_within = true;
     DROPCAST_EACH_VECTOR(v) {
-      DROPCAST_EACH(i) is_within &= fabsf(x[v][i]) <= step.limit || i >= places[v].n;
+      if (places[v].n == kVector) {
+        DROPCAST_EACH(i) is_within &= fabsf(x[v][i]) <= step.limit;
+      } else {
+        DROPCAST_EACH(i) is_within &= fabsf(x[v][i]) <= step.limit || i >= places[v].n;
+      }
     }
     if (!is_within) *work.overflow = 1;
   }
 
   DROPCAST_DEVICE void combine(const ChainStep& step, const Places& places, Values& x) const {
-    Values y;  // All loads are under way before the first is needed.
-    DROPCAST_EACH_VECTOR(v) load_vector(step.format, step.data, stretch_of(step, places[v]), y[v]);
+    Stretch stretches[kVectors];
+    DROPCAST_FOR(v, kVectors) stretches[v] = stretch_of(step, places[v]);
+    Values y;
+    load_vectors(step.format, step.data, stretches, y);
     watch(step, places, y);
     if (step.kind == StepKind::kMultiply) {
       DROPCAST_EACH_VECTOR(v) DROPCAST_EACH(i) x[v][i] *= y[v][i];
@@ -110,11 +116,16 @@ struct ChainKernel {
     }
   }
 
-  static DROPCAST_DEVICE void mask(const ChainStep& step, const VectorPlace& place, Vector& x) {
-    const uint32_t keeps = static_cast<const uint8_t*>(
-        step.data)[place.item * step.item_stride + place.line * step.line_stride +
-                   place.column / kVector];
-    DROPCAST_EACH(i) x[i] = (keeps >> i & 1) != 0 ? x[i] * step.a + step.b : x[i] * 0 + step.c;
+  static DROPCAST_DEVICE void mask(const ChainStep& step, const Places& places, Values& x) {
+    uint32_t keeps[kVectors] = {};
+    DROPCAST_EACH_VECTOR(v) {
+      keeps[v] = static_cast<const uint8_t*>(
+          step.data)[places[v].item * step.item_stride + places[v].line * step.line_stride +
+                     places[v].column / kVector];
+    }
+    DROPCAST_FOR(v, kVectors) DROPCAST_EACH(i) {
+      x[v][i] = (keeps[v] >> i & 1) != 0 ? x[v][i] * step.a + step.b : x[v][i] * 0 + step.c;
+    }
   }
 
   template <typename Term>
@@ -160,7 +171,7 @@ struct ChainKernel {
         watch(step, places, x);
         DROPCAST_EACH_VECTOR(v) store(step, stretch_of(step, places[v]), x[v]);
       } else if (step.kind == StepKind::kMask) {
-        DROPCAST_EACH_VECTOR(v) mask(step, places[v], x[v]);
+        mask(step, places, x);
       } else if (step.kind < StepKind::kLayerNorm) {
         apply_function<ScalarMath>(step, [&](const auto& function) {
           DROPCAST_EACH_VECTOR(v) DROPCAST_EACH(i) x[v][i] = function(x[v][i]);

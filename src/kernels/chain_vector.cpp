@@ -14,12 +14,14 @@ namespace dropcast {
 /// A piece is the same lines, or the same part of one line, in each of a group of items. With a
 /// mask the group is the samples of a row.
 struct ChainPieces {
-  static constexpr int64_t kElements = 512;
   static constexpr int64_t kBlockElements = kLongestLine;
 
+  /// The elements of one item in a piece. Masks need room for their ids too.
+  static int64_t room(const Draw* draw) { return draw != nullptr ? kDropPiece : kBlockElements; }
+
   ChainPieces(const ChainWork& work, const Draw* draw)
-      : n_columns(work.takes_lines ? work.n_columns : std::min(work.n_columns, kElements)),
-        n_lines(std::clamp<int64_t>(kElements / n_columns, 1, work.n_lines)),
+      : n_columns(work.takes_lines ? work.n_columns : std::min(work.n_columns, room(draw))),
+        n_lines(std::clamp<int64_t>(room(draw) / n_columns, 1, work.n_lines)),
         n_items(draw != nullptr ? draw->n_samples : kBlockElements / (n_lines * n_columns)),
         n_across(ceil_div(work.n_columns, n_columns)),
         n_down(ceil_div(work.n_lines, n_lines)),
@@ -171,14 +173,15 @@ class Block {
   }
 
   /// Calls `visit(from, to, other, n, item)` for each line, or if it `joins` for as many at once as
-  /// lie end to end within an item.
+  /// lie end to end within an item. It works on copies, which the stores can't alias.
   template <typename Visit>
-  HWY_INLINE void each_line(const View& from, const View& to, const View& other, bool joins,
-                            const Visit& visit) const {
+  HWY_INLINE void each_line(const View from, const View to, const View other, bool joins,
+                            const Visit visit) const {
     joins = joins && is_dense(from) && is_dense(to) && is_dense(other);
+    const int64_t n_items = items_.size();
     const int64_t n_lines = joins ? 1 : lines_.size();
     const int64_t n = columns_.size() * (joins ? lines_.size() : 1);
-    for (int64_t item = 0; item < items_.size(); ++item) {
+    for (int64_t item = 0; item < n_items; ++item) {
       const float* source = from.item(item);
       float* target = to.item(item);
       const float* operand = other.item(item);
@@ -198,7 +201,7 @@ class Block {
     // The words are loaded like the numbers that they go with.
     const View masks{reinterpret_cast<float*>(const_cast<uint32_t*>(bits)), 0, columns_.size()};
     each_line(from, to, masks, true,
-              [&](const float* source, float* target, const float* own, int64_t n, int64_t item) {
+              [=](const float* source, float* target, const float* own, int64_t n, int64_t item) {
                 const auto bit = hn::Set(words, 1U << (first_bit + item));
                 map_line(source, target, n, [&](X x, auto load) {
                   const auto keeps =
@@ -214,7 +217,7 @@ class Block {
                           const Function& function) const {
     const bool is_dense = step.column_stride != 0;
     each_line(from, to, view_of(step), is_dense,
-              [&](const float* source, float* target, const float* other, int64_t n, int64_t) {
+              [=](const float* source, float* target, const float* other, int64_t n, int64_t) {
                 if (is_dense)
                   return map_line(source, target, n,
                                   [&](X x, auto load) { return function(x, load(other)); });
@@ -226,7 +229,7 @@ class Block {
   void take_step(const ChainStep& step, const View& from, const View& to) const {
     const auto map = [&](const auto& function) {
       each_line(from, to, to, true,
-                [&](const float* source, float* target, const float*, int64_t n, int64_t) {
+                [=](const float* source, float* target, const float*, int64_t n, int64_t) {
                   map_line(source, target, n, [&](X x, auto) { return function(x); });
                 });
     };
@@ -234,12 +237,12 @@ class Block {
       map([](X x) { return x; });
     } else if (step.kind == StepKind::kAdd) {
       const X factor = VectorMath::of(step.a);
-      combine(step, from, to, [&](X x, X y) { return hn::MulAdd(y, factor, x); });
+      combine(step, from, to, [=](X x, X y) { return hn::MulAdd(y, factor, x); });
     } else if (step.kind == StepKind::kMultiply) {
       combine(step, from, to, [](X x, X y) { return x * y; });
     } else if (takes_lines(step.kind)) {
       each_line(from, to, to, false,
-                [&](const float* source, float* target, const float*, int64_t n, int64_t) {
+                [=](const float* source, float* target, const float*, int64_t n, int64_t) {
                   normalise(step, source, target, n);
                 });
     } else {

@@ -7,22 +7,22 @@
 namespace dropcast {
 namespace {
 
+// NOLINTBEGIN(modernize-avoid-c-arrays): device code can't index a std::array.
+
 /// A block takes up to 32 vectors of channels over one piece of an item's lines, and gives each
 /// channel's mean and squared distances. It sums about the piece's first line, so little cancels.
 struct PieceMoments {
   static constexpr int kThreads = 256;
-  using Parts = float[2 * kVector][kThreads + 1];  // NOLINT(modernize-avoid-c-arrays)
+  using Parts = float[2 * kVector][kThreads + 1];
   static constexpr BlockShape kBlock{kThreads, true, sizeof(Parts)};
 
   GroupScales work;
   Divisor width, bands, pieces;
   bool is_aligned;
 
-  DROPCAST_DEVICE void load(int64_t line, int64_t channel, int64_t n, Vector& x) const {
-    load_vector(
-        work.format, work.x,
-        {line * work.n_channels + channel, static_cast<int>(n < kVector ? n : kVector), is_aligned},
-        x);
+  /// Of at most `n` channels.
+  DROPCAST_DEVICE Stretch place_of(int64_t line, int64_t channel, int64_t n) const {
+    return {line * work.n_channels + channel, static_cast<int>(n < kVector ? n : kVector), is_aligned};
   }
 
   DROPCAST_DEVICE void operator()(const Thread& thread) const {
@@ -39,18 +39,24 @@ struct PieceMoments {
     const int64_t own_channel = first_channel + width.take(own_line) * kVector;
     Vector sums = {};
     Vector squares = {};
-    Vector origin;
+    Vector origin[1];
     if (own_line < n_at_once && own_channel < work.n_channels) {
-      load(first_line, own_channel, work.n_channels - own_channel, origin);
-#ifdef __CUDACC__
-#pragma unroll 4
-#endif
-      for (uint32_t line = own_line; line < n_lines; line += n_at_once) {
-        Vector x;
-        load(first_line + line, own_channel, work.n_channels - own_channel, x);
-        DROPCAST_EACH(i) {
-          sums[i] += x[i] - origin[i];
-          squares[i] += (x[i] - origin[i]) * (x[i] - origin[i]);
+      constexpr int kAtOnce = 4;
+      const int64_t n_own = work.n_channels - own_channel;
+      load_vectors(work.format, work.x, {place_of(first_line, own_channel, n_own)}, origin);
+      for (uint32_t line = own_line; line < n_lines; line += kAtOnce * n_at_once) {
+        // Past the piece's end it takes the origin again, which adds nothing.
+        Stretch places[kAtOnce];
+        DROPCAST_FOR(v, kAtOnce) {
+          const uint32_t next = line + v * n_at_once;
+          places[v] = place_of(first_line + (next < n_lines ? next : 0), own_channel, n_own);
+        }
+        Vector x[kAtOnce];
+        load_vectors(work.format, work.x, places, x);
+        DROPCAST_FOR(v, kAtOnce) DROPCAST_EACH(i) {
+          const float distance = x[v][i] - origin[0][i];
+          sums[i] += distance;
+          squares[i] += distance * distance;
         }
       }
     }
@@ -70,12 +76,14 @@ struct PieceMoments {
       square +=
           parts[kVector + thread.index % kVector][line * width.value + thread.index / kVector];
     }
-    load(first_line, channel, 1, origin);
+    load_vectors(work.format, work.x, {place_of(first_line, channel, 1)}, origin);
     float* pair = work.pieces + 2 * ((item * work.n_channels + channel) * pieces.value + piece);
-    pair[0] = origin[0] + sum / static_cast<float>(n_lines);
+    pair[0] = origin[0][0] + sum / static_cast<float>(n_lines);
     pair[1] = square - sum * sum / static_cast<float>(n_lines);
   }
 };
+
+// NOLINTEND(modernize-avoid-c-arrays)
 
 /// An item is one group of one item, whose pieces are merged in float64 and in a fixed order.
 struct MergePieces {

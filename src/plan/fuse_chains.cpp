@@ -176,6 +176,10 @@ class ChainFinder {
   }
 
   Node finish(Run run) const {
+    // On its own, the CPU's plain mask is a little faster.
+    if (is_on_cpu_ && run.nodes.size() == 1 && run.site &&
+        !shared_.contains(run.steps[0].operand.value))
+      return *run.nodes[0];
     const Type& type = graph_.type(run.steps[0].operand);
     const auto is_inside = [&](const Node* user) {
       return std::ranges::count(run.nodes, user) > 0;

@@ -169,12 +169,13 @@ class Narrower {
   }
 
   void add_wide(Node node) {
+    const bool is_kept_narrow = is_wanted_[node.output()] || is_image_residual(node);
     substitute(node, widened_);
     // TF32 rounds the operands as fp16 does.
     if (node.op == convolve_op() && !node.autocast) node.arg("allows_tf32") = number(true);
     result_.nodes.push_back(node);
     const Family family = family_of(node);
-    if (!(is_wanted_[node.output()] || is_image_residual(node)) ||
+    if (!is_kept_narrow ||
         (family != Family::kPointwise && family != Family::kNorm))
       return;
     // All read the 16 bits, so that a chain need not store the float32.

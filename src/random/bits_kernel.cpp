@@ -12,7 +12,7 @@ namespace {
 /// A thread draws one word, which is 32 elements, for a block of samples.
 template <bool kStratified>
 struct MaskBits {
-  static constexpr BlockShape kBlock{};
+  static constexpr BlockShape kBlock{256, false, 0, 4};
 
   Draw draw;
   Drop drop;
