@@ -15,13 +15,16 @@ Runs these stages, or all of them. Each is stopped after 10 minutes, and logs to
   nccl          NCCL on one rank and on two
   suite-1, -2   All other tests, on the GPU
   sanitize      Our kernels under compute-sanitizer
+  bench-default The seven GPU workloads beside PyTorch, both at their defaults
+  bench-bf16    The same beside PyTorch in bf16
+  bench-fp32    Both in strict float32
   bench-small   The four small models and tabular, beside their peers
   bench-large   head, unet and a transformer encoder
   bench-qa      Question answering, if QA_DATA names a SQuAD file and QA_MODEL a model's folder
 TEXT
 }
 
-stages=(build compare nccl suite-1 suite-2 sanitize bench-small bench-large bench-qa)
+stages=(build compare nccl suite-1 suite-2 sanitize bench-default bench-bf16 bench-fp32 bench-small bench-large bench-qa)
 build=$root/build-gpu
 deps=$build/dependencies
 export OPAL_PREFIX=$deps PMIX_INSTALL_PREFIX=$deps OMPI_CC=gcc OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
@@ -39,8 +42,10 @@ build_all() {
   type cmake ninja nvcc g++ >/dev/null || die "a tool is missing. tests/bundle.sh PYTHON_VERSION adds CMake and Ninja"
   torch=$(python3 -c 'import torch; print(torch.utils.cmake_prefix_path)')
   ! has_gpu || cards=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader | sort -u | paste -sd';')
+  # Without HDF5_ROOT, CMake goes by the host's h5cc, whose version may be too old.
   cmake -S . -B "$build" -G Ninja -DDROPCAST_CUDA=ON -DCMAKE_UNITY_BUILD=ON -DTORCH_CUDA_ARCH_LIST="$cards" \
-    -DCMAKE_PREFIX_PATH="$deps;$torch" -DMPI_HOME="$deps" -DCMAKE_EXE_LINKER_FLAGS="-L'$deps/lib'"
+    -DCMAKE_PREFIX_PATH="$deps;$torch" -DMPI_HOME="$deps" -DCMAKE_EXE_LINKER_FLAGS="-L'$deps/lib'" \
+    -DHDF5_ROOT="$deps" -DCMAKE_REQUIRE_FIND_PACKAGE_HDF5=ON
   cmake --build "$build" --parallel "$(compile_jobs)"
   "$DROPCAST_BIN-mpirun" devices
   CUDA_VISIBLE_DEVICES='' DROPCAST_TEST_SHARED_GPU='' python3 -m pytest tests/test_sampling.py -k 'unrelated or weight'
@@ -51,16 +56,16 @@ run_tests() { python3 -m pytest --numprocesses "$(test_jobs)" --dist loadgroup "
 # Every other file, of those that have no stage of their own.
 run_half_of_suite() {
   local files
-  mapfile -t files < <(printf '%s\n' tests/test_*.py | grep -Ev '_(gpu|nccl|attention)\.py' | sed -n "$1~2p")
+  mapfile -t files < <(printf '%s\n' tests/test_*.py | grep -Ev '_(gpu|gpu_kernels|precision|nccl|attention)\.py' | sed -n "$1~2p")
   run_tests "${files[@]}"
 }
 
 # With its cache, LibTorch's allocator would hide a write past the end of a tensor.
 sanitize() {
   local tool
-  for tool in memcheck initcheck synccheck; do
+  for tool in memcheck initcheck synccheck racecheck; do
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 9 --report-api-errors no \
-      "$build/bin/unit_tests" --gtest_filter='Devices.Pass*:Devices.Fused*'
+      "$build/bin/unit_tests" --gtest_filter='Devices.Pass*:GpuChains.*:GpuKernels.*'
   done
   printf '#!/bin/sh\nexec compute-sanitizer --error-exitcode 9 --report-api-errors no "$@"\n' >"$build/sanitized"
   chmod +x "$build/sanitized"
@@ -71,10 +76,11 @@ run_stage() {
   [[ $1 == build || -x $DROPCAST_BIN ]] || die "run tests/gpu.sh build first"
   case $1 in
     build) build_all ;;
-    compare) ctest --test-dir "$build" --output-on-failure; run_tests tests/test_gpu.py tests/test_attention.py ;;
+    compare) ctest --test-dir "$build" --output-on-failure; run_tests tests/test_{gpu,gpu_kernels,precision,attention}.py ;;
     nccl) python3 -m pytest tests/test_nccl.py ;;
     suite-*) run_half_of_suite "${1#suite-}" ;;
     sanitize) sanitize ;;
+    bench-default | bench-bf16 | bench-fp32) python3 bench/gpu.py --peers "${1#bench-}" ;;
     bench-small) python3 bench/speed.py mlp convnet lenet channels tabular ;;
     bench-large) python3 bench/speed.py head unet encoder ;;
     bench-qa) if [[ -n ${QA_DATA:-} ]]; then python3 bench/questions.py "$QA_DATA" --model "${QA_MODEL:?}"; else echo "skipped: QA_DATA is not set"; fi ;;

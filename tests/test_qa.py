@@ -117,26 +117,22 @@ def run(lab, job, *options, ranks=1):
 
 @torch.no_grad()
 def usual_answer(model, record, allows_none):
-    """The best sum of logits over the tokenizer's own windows."""
-    windows = make_tokenizer(False)(
-        record["question"],
-        record["context"],
-        truncation="only_second",
-        max_length=32,
-        stride=8,
-        return_overflowing_tokens=True,
-        return_offsets_mapping=True,
-    )
+    """The best sum of logits over windows of 32 tokens that share 8. Each word is one token.
+
+    The tokenizer's own `return_overflowing_tokens` stops at two windows in some versions.
+    """
+    tokenizer, words = make_tokenizer(False), record["context"].split()
+    n_before = len(record["question"].split()) + 2
+    room = 32 - n_before - 1
     spans, nulls = [(-np.inf, "")], []
-    for i, offsets in enumerate(windows["offset_mapping"]):
-        output = model(torch.tensor([windows["input_ids"][i]]))
+    for first in range(0, max(len(words) - 8, 1), room - 8):
+        window = words[first : first + room]
+        output = model(torch.tensor([tokenizer(record["question"], " ".join(window)).input_ids]))
         start, end = output.start_logits[0].numpy(), output.end_logits[0].numpy()
-        inside = [token for token, part in enumerate(windows.sequence_ids(i)) if part == 1]
         spans += [
-            (start[a] + end[b], record["context"][offsets[a][0] : offsets[b][1]])
-            for a in inside
-            for b in inside
-            if 0 <= b - a < 30
+            (start[n_before + a] + end[n_before + b], " ".join(window[a : b + 1]))
+            for a in range(len(window))
+            for b in range(a, min(a + 30, len(window)))
         ]
         nulls.append(start[0] + end[0])
     return "" if allows_none and min(nulls) > max(spans)[0] else max(spans)[1]
