@@ -12,6 +12,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -118,9 +119,12 @@ def main() -> None:
     precision, least_ratio = RACES[options.peers]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        with multiprocessing.get_context("spawn").Pool(len(options.names)) as pool:
-            jobs = [(name, options.peers, folder, options.shrink) for name in options.names]
-            peers = pool.starmap(prepare, jobs, chunksize=1)
+        with ProcessPoolExecutor(len(options.names), multiprocessing.get_context("spawn")) as pool:
+            jobs = [
+                pool.submit(prepare, name, options.peers, folder, options.shrink)
+                for name in options.names
+            ]
+        peers = [job.result() for job in jobs]
         hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
         title = f"ms per row, {hardware}, peers in {options.peers}"
         print_header(title, "eager", "compiled", "dropcast", "in", "ratio", "target")
@@ -136,7 +140,9 @@ def main() -> None:
             ).summary
             ours = 1e3 * summary["seconds"]["steps"] / summary["rows"]
             ratios.append(min(times) / ours)
-            verdict = f"{least_ratio(name):g}, {'met' if ratios[-1] >= least_ratio(name) else 'MISSED'}"
+            verdict = (
+                f"{least_ratio(name):g}, {'met' if ratios[-1] >= least_ratio(name) else 'MISSED'}"
+            )
             print_row([name, *times, ours, summary["precision"]["used"], ratios[-1], verdict])
     mean = statistics.geometric_mean(ratios)
     target = f", with a target of {LEAST_MEAN}" if options.peers == "default" else ""

@@ -99,7 +99,11 @@ def test_written_out_attention_is_fused_where_it_is_the_same(mock, lab, monkeypa
     def forward(m, x):
         x = m.drop(x)
         return torch.stack(
-            [case(x + i, (x - i).sin() * 3, x.cos(), m.drop) for i, case in enumerate(cases.values())], 1
+            [
+                case(x + i, (x - i).sin() * 3, x.cos(), m.drop)
+                for i, case in enumerate(cases.values())
+            ],
+            1,
         )
 
     x = torch.randn(2, 3, 20, 8)
@@ -117,7 +121,11 @@ class Everything(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.second = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 128, 1)
-        self.norm, self.wide, self.last = nn.GroupNorm(4, 128), nn.Linear(128, 128), nn.Linear(128, 4)
+        self.norm, self.wide, self.last = (
+            nn.GroupNorm(4, 128),
+            nn.Linear(128, 128),
+            nn.Linear(128, 4),
+        )
 
     def forward(self, x):
         h = self.norm(self.second(self.first(F.dropout(x, 0.2, self.training)).relu()))

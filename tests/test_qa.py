@@ -130,7 +130,7 @@ def usual_answer(model, record, allows_none):
         output = model(torch.tensor([tokenizer(record["question"], " ".join(window)).input_ids]))
         start, end = output.start_logits[0].numpy(), output.end_logits[0].numpy()
         spans += [
-            (start[n_before + a] + end[n_before + b], " ".join(window[a : b + 1]))
+            (start[n_before + a] + end[n_before + b], "  ".join(window[a : b + 1]))
             for a in range(len(window))
             for b in range(a, min(a + 30, len(window)))
         ]

@@ -10,22 +10,25 @@ namespace dropcast {
 /// Reads a leader's batches ahead of their steps.
 ///
 /// For the CPU, each worker reads a batch. For a GPU, whose batches are large, the workers divide
-/// each one, and read into pinned memory. LibTorch hands that out again once it has been uploaded.
+/// each one into pieces, which they read into pinned memory and upload. Pinning is slow, so the
+/// pieces are small, and LibTorch hands the same memory out again.
 class BatchReader {
  public:
   /// `positions` gives those of a step, and none after the last.
   BatchReader(const Setup& setup, PhaseTimes& times, std::function<Range(int64_t)> positions);
 
-  /// The steps must come in order.
+  /// The steps must come in order. The inputs are on the device, and the rest on the host.
   Batch take(int64_t step);
 
  private:
   struct Reading {
-    Tensors pinned;
+    Tensors on_gpu;
     std::vector<std::future<Batch>> pieces;
   };
 
   Reading start(Range positions);
+  /// Gives all but the inputs.
+  Batch read_to_gpu(Range positions, const Tensors& targets) const;
 
   const Setup& setup_;
   PhaseTimes& times_;

@@ -44,7 +44,7 @@ int64_t rows_per_step(const Plan& plan, const Workload& work, int n_dividing,
       items_per_run(plan.shared_cost, work) * work.n_threads * n_dividing * row_bytes;
   const int64_t most_bytes =
       is_gpu ? std::min(work.gpu_bytes / 32,
-                        std::clamp(128 * row_bytes * n_dividing, 32 * kMiB, 256 * kMiB))
+                        std::clamp(256 * row_bytes * n_dividing, 32 * kMiB, 256 * kMiB))
              : std::clamp(one_run, kMiB * work.n_threads,
                           (row_bytes < kMiB / 8 ? 1 : 8) * kMiB * work.n_threads);
   // Rows of about one length are easier to find among many.

@@ -82,7 +82,7 @@ Tensors to_device(const Tensors& tensors, at::Device device) {
 }
 
 at::Tensor upload(const at::Tensor& host, at::Device device) {
-  return device.is_cpu() ? host : host.pin_memory().to(device, /*non_blocking=*/true);
+  return host.device() == device ? host : host.pin_memory().to(device, /*non_blocking=*/true);
 }
 
 at::Tensor download(const at::Tensor& tensor) {

@@ -45,7 +45,7 @@ at::Tensor pad_last_axis(const at::Tensor& tensor, int64_t unit);
 
 Tensors clone(const Tensors& tensors);
 Tensors to_device(const Tensors& tensors, at::Device device);
-/// Queues a copy to `device` through pinned memory, which the host does not wait for.
+/// Unless it is there, queues a copy to `device` through pinned memory, and does not wait for it.
 at::Tensor upload(const at::Tensor& host, at::Device device);
 /// Copies to the host through pinned memory, and does not wait either: a `Fence` must.
 at::Tensor download(const at::Tensor& tensor);
