@@ -15,7 +15,7 @@ TEXT
 }
 
 kind=$(flavour)
-targets=(dropcast_program)
+targets=(dropcast_program dropcast)
 mpicc=
 for option in "$@"; do
   case $option in

@@ -17,14 +17,18 @@ find_program() {
 program=$(find_program)
 
 # launch RANKS ARGS... becomes `dropcast ARGS` on that many of the job's tasks. It uses srun where
-# Slurm has PMIx and mpirun elsewhere, unless DROPCAST_LAUNCHER names one. Both pass SIGUSR1 on.
+# Slurm's PMIx loads and mpirun elsewhere, unless DROPCAST_LAUNCHER names one. Both pass SIGUSR1 on.
 launch() {
-  local ranks=$1 launcher=${DROPCAST_LAUNCHER:-mpirun}
+  local ranks=$1 launcher=${DROPCAST_LAUNCHER:-mpirun} mpi=--mpi=${SLURM_MPI_TYPE:-pmix}
   shift
-  [[ -n ${DROPCAST_LAUNCHER:-} || $(srun --mpi=list 2>&1) != *pmix* ]] || launcher=srun
+  # srun --mpi=list names plug-ins without loading them.
+  if [[ -z ${DROPCAST_LAUNCHER:-} && $mpi == --mpi=pmix* ]] && srun "$mpi" true &>/dev/null </dev/null; then
+    launcher=srun
+  fi
   [[ $launcher == srun ]] || exec "$program-mpirun" -n "$ranks" "$@"
   local per_node=$(((SLURM_NTASKS + SLURM_JOB_NUM_NODES - 1) / SLURM_JOB_NUM_NODES))
-  exec srun --mpi="${SLURM_MPI_TYPE:-pmix}" --kill-on-bad-exit=1 --ntasks="$ranks" \
-    --nodes=$(((ranks + per_node - 1) / per_node)) --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+  # Some srun don't inherit --cpus-per-task. Where the job has none, it would undo --cpus-per-gpu and --exclusive.
+  exec srun "$mpi" --kill-on-bad-exit=1 --ntasks="$ranks" \
+    --nodes=$(((ranks + per_node - 1) / per_node)) ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
     "$program" "$@"
 }

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import dropcast
 from harness import LAUNCHER, PROGRAM, Lab, assert_close, call, command, error_of
@@ -194,6 +195,72 @@ def test_one_job_at_a_time_writes_to_a_folder(lab, job):
             assert "another dropcast job" in error_of(call(*job.arguments(out, option)))
         launcher.kill()
     job.check_resumes(out, ranks=1)
+
+
+def test_a_claim_from_another_node_holds_while_it_beats(lab, small):
+    out, x = lab.path(), torch.ones(2, 12)
+    (out / ".partial").mkdir(parents=True)
+    claim = out / ".partial/lock.elsewhere.1-1.1"
+    claim.write_text("0")
+    start = command(*lab.arguments(small, x, "--timeout", 3, out=out))
+    with subprocess.Popen(start, stderr=subprocess.PIPE, text=True) as newcomer:
+        while newcomer.poll() is None:
+            claim.write_text(str(time.monotonic()))
+            time.sleep(0.5)
+        assert "another dropcast job" in error_of(ended(newcomer))
+    assert list((out / ".partial").iterdir()) == [claim]
+    lab.run(small, x, "--timeout", 3, out=out)
+    assert not (out / ".partial").exists()
+
+
+def test_a_frozen_job_whose_folder_was_taken_writes_no_more(lab, job):
+    out = lab.path()
+    with job.running(out, ranks=1) as (launcher, _):
+        launcher.send_signal(signal.SIGSTOP)
+        done = rows_done(out)
+        (claim,) = (out / ".partial").glob("lock.*")
+        claim.unlink()
+        launcher.send_signal(signal.SIGCONT)
+        assert "has taken over" in error_of(ended(launcher), 1)
+    assert rows_done(out) <= done + 10
+
+
+def test_mending_an_image_costs_no_rows(lab):
+    folder, out = lab.path(), lab.path()
+    folder.mkdir()
+    pixels = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype="uint8")
+    for i, image in enumerate(pixels):
+        Image.fromarray(image).save(folder / f"{i:02}.png")
+    job = lab.export(torch.nn.Dropout(), torch.ones(2, 3, 8, 8)), folder, "--batch-size", 2
+    whole = lab.run(*job)
+    first, late = (folder / "01.png").read_bytes(), (folder / "09.png").read_bytes()
+    (folder / "09.png").write_bytes(late[:60])
+    assert "09.png is corrupt" in lab.refusal(*job, "--split", "rows", ranks=2, out=out)
+    (folder / "09.png").write_bytes(late)
+    (folder / "01.png").write_bytes(late)
+    assert "input has changed" in lab.refusal(*job, "--resume", out=out)
+    (folder / "01.png").write_bytes(first)
+    results = lab.run(*job, "--resume", out=out)
+    assert results.summary["resumed_from_row"] == 8
+    assert np.array_equal(results.mean, whole.mean)
+    (folder / "11.png").write_bytes(first)
+    assert "input has changed" in lab.refusal(*job, "--resume", out=out)
+
+
+def test_an_image_that_is_replaced_ends_the_run(lab):
+    folder, out = lab.path(), lab.path()
+    folder.mkdir()
+    for i in range(40):
+        Image.new("L", (8, 8), i).save(folder / f"{i:02}.png")
+    model = lab.export(torch.nn.Dropout(), torch.ones(2, 3, 8, 8))
+    options = "--batch-size", 1, "--samples", 200_000, "--checkpoint-every", 0, "--workers", 1
+    start = command(*lab.arguments(model, folder, *options, "--device", "cpu", out=out))
+    with subprocess.Popen(start, stderr=subprocess.PIPE, text=True) as launcher:
+        wait_for(lambda: rows_done(out) > 0)
+        launcher.send_signal(signal.SIGSTOP)
+        Image.new("L", (8, 8), 255).save(folder / f"{rows_done(out) + 8:02}.png")
+        launcher.send_signal(signal.SIGCONT)
+        assert "has changed while it was being read" in error_of(ended(launcher))
 
 
 def test_an_input_that_is_rewritten_ends_the_run(lab, job):

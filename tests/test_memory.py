@@ -46,7 +46,19 @@ def test_attention_on_a_long_sequence(lab):
     )
     few, many = (
         peak_kb(lab, lab.torch_export(model, x), x, "--samples", 8, "--device", "cpu")
-        for x in (torch.randn(2, 2, 64, 4), torch.randn(2, 2, 4096, 4))
+        for x in (torch.randn(2, 2, 64, 4), torch.randn(2, 2, 4048, 4))
     )
-    weights_kb = 2 * 4096**2 * 4 / 1024  # Of one sample of one row.
+    weights_kb = 2 * 4048**2 * 4 / 1024  # Of one sample of one row.
     assert many - few < weights_kb
+
+
+def test_long_rows_over_a_large_vocabulary(lab):
+    layers = torch.nn.Dropout(), torch.nn.Linear(8, 50_000)
+    options = "--task", "classification", "--samples", 2, "--keep", "entropy", "--device", "cpu"
+    few, many = (
+        peak_kb(lab, lab.export(torch.nn.Sequential(*layers), x), x, *options)
+        for x in (torch.randn(2, 48, 8), torch.randn(2, 192, 8))
+    )
+    # Planning and the audit run the file's own graph on up to three whole rows.
+    row_kb = (192 - 48) * 50_000 * 4 / 1024
+    assert many - few < 4 * row_kb

@@ -1,5 +1,8 @@
 """Files that could be misread give the right rows, or a message that names the cause."""
 
+import argparse
+import collections
+import csv
 import io
 
 import h5py
@@ -88,6 +91,90 @@ def test_class_names_that_are_numbers(lab, cells, expected):
         assert "could be the names" in lab.refusal(*job)
 
 
+FRAME = pd.DataFrame(X, columns=list("abc"))
+
+
+def saved_by_numpy(**options):
+    np.savetxt(text := io.StringIO(), X, footer="end of run 7\n\n1, 2, 3", **options)
+    return text.getvalue()
+
+
+def with_text(texts):
+    lines = (f"{a}\t{b}\t{c}\t{text}\n" for (a, b, c), text in zip(X, texts, strict=True))
+    return "a\tb\tc\ttext\n" + "".join(lines)
+
+
+ORDINARY = {
+    "semicolons in a cell": FRAME.assign(tags="1;2").to_csv(index=False),
+    "tabs in a cell": "Run 7\n" + FRAME.assign(tags="x\t2").to_csv(index=False),
+    "R's write.table": FRAME.assign(id="s 1")
+    .set_axis(list("123456"))
+    .to_csv(sep=" ", index_label=False, quoting=csv.QUOTE_NONNUMERIC),
+    "lone quotes": with_text(["p", 'a 5 "disk', '"so', 'a 3" pin', '"yes" and no', '"open']),
+    "pipes and a line break": FRAME.assign(t=[*"pqrs", "2\nlines", "t"]).to_csv(
+        index=False, sep="|"
+    ),
+    "units": FRAME.to_csv(index=False).replace("c\n", "c\ncm,,kg\n"),
+    "units and an index": FRAME.to_csv(sep=";", decimal=",").replace("c\n", "c\n;[m];[s];%\n"),
+    "a title as wide as the header": "Weights, heights, ages\n" + FRAME.to_csv(index=False),
+    "a footer": saved_by_numpy(header="a b c"),
+    "a footer with commas": saved_by_numpy(header="a,b,c", delimiter=","),
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_table(lab, read, name):
+    assert_close(read(lab.text(ORDINARY[name]).with_suffix(".txt:a..c")), X)
+
+
+def test_a_line_that_starts_with_a_hash_may_be_a_row(lab, read, refusal):
+    named = FRAME.set_axis([f"# {i}" for i in range(6)]).to_csv(index_label="id")
+    assert_close(read(lab.text(named), "--id-column", "id"), X)
+    assert '"#N/A", not a number' in refusal(lab.text(FRAME.to_csv(index=False) + "#N/A,1,2\n"))
+
+
+def test_ids_are_utf_8_and_may_hold_line_breaks(lab, echo, refusal):
+    text = FRAME.assign(id=["p", "Zoë", "q\n4", 'r\n"5"', "s", "t"]).to_csv(index=False)
+    options = "--id-column", "id", "--most-uncertain", 6
+    first = lab.run(echo, lab.text(text), *options)
+    listed = first.folder / "most_uncertain.csv"
+    assert list(lab.run(echo, X, "--rows", listed).rows) == list(pd.read_csv(listed)["row"])
+    (path := lab.path(".csv")).write_bytes(text.encode("latin-1"))
+    assert "the id on line 3" in refusal(path, *options)
+
+
+SAVED = {
+    "a large number": lambda x: {"x": x, "seed": 2**31, "larger": -(2**70), "rate": 0.5},
+    "OrderedDict": lambda x: collections.OrderedDict(x=x, y=x[:2]),
+    "Size": lambda x: {"x": x, "shape": x.shape, "names": {"a", b"b"}},
+    "a parameter": lambda x: {"x": nn.Parameter(x), "options": argparse.Namespace(n=np.ones(2))},
+}
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("name", SAVED)
+def test_torch_save(lab, read, name, protocol):
+    torch.save(SAVED[name](torch.tensor(X)), path := lab.path(".pt"), pickle_protocol=protocol)
+    assert_close(read(path.with_suffix(".pt:x")), X)
+
+
+def test_a_saved_tensor_of_over_2_to_the_31_elements(lab, read):
+    torch.save(torch.tensor(X[0]).expand(2**31 + 5, 3), path := lab.path(".pt"))
+    assert_close(read(path, "--rows", lab.text(str(2**31 + 4))), X[:1])
+
+
+def test_saved_objects_are_refused_and_never_called(lab, refusal):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(lab.folder / "touched"), "w")
+
+    x = torch.tensor(X)
+    for value in (Touch(), x.to_sparse(), x * 1j, (x * 1j).conj().imag):
+        torch.save({"x": value, "y": x}, path := lab.path(".pt"))
+        assert "holds as x an object" in refusal(path.with_suffix(".pt:x"))
+    assert not (lab.folder / "touched").exists()
+
+
 def test_settings_without_a_meaning(lab, refusal):
     assert "--id-column is for a table" in refusal(X, "--id-column", "patient")
     assert "no value for save-samples" in refusal(X, "--config", lab.text("save-samples =\n"))
@@ -109,6 +196,8 @@ def test_a_blemish_in_a_jpeg_hides_no_missing_end(lab, read, refusal):
     content = buffer.getvalue().replace(b"\xff\xda", b"\0\0\0\xff\xda", 1)
     path = lab.path(".jpg")
     path.write_bytes(content)
+    assert_close(read(path)[0], np.asarray(Image.open(path)).transpose(2, 0, 1) / 255)
+    path.write_bytes(content[: len(content) // 2] + content[-2:])
     assert_close(read(path)[0], np.asarray(Image.open(path)).transpose(2, 0, 1) / 255)
     path.write_bytes(content[: len(content) // 2])
     assert "is corrupt" in refusal(path)

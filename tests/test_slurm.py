@@ -85,6 +85,28 @@ def test_a_batch_script_gives_the_result_of_one_rank(
     assert places == {(f"node{node + 1}", local) for node in range(hosts) for local in (0, 1)}
 
 
+@pytest.mark.parametrize(("option", "n_threads"), [("--exclusive", 2), ("--cpus-per-task=1", 1)])
+def test_a_rank_gets_the_cpus_of_its_job(lab, small, slurm, option, n_threads):
+    out, log = lab.path(), lab.path()
+    arguments = lab.arguments(small, torch.ones(2, 12), out=out)
+    job = slurm.submit("one-node.sbatch", [option], arguments, log)
+    assert slurm.wait(job)["ExitCode"] == "0:0", log.read_text()
+    threads = dropcast.Results(out).summary["ranks"][0]["threads"]
+    assert min(threads, 2) == min(n_threads, len(os.sched_getaffinity(0)))
+
+
+def test_a_pmix_that_is_listed_and_does_not_load(lab, small, slurm, monkeypatch):
+    (srun := lab.folder / "srun").write_text(
+        '#!/bin/sh\n[ "$1" != --mpi=list ] || exec echo pmix\n[ "$1" != --mpi=pmix ] || exit 1\n'
+        f'exec {shutil.which("srun")} "$@"\n'
+    )
+    srun.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{lab.folder}:{os.environ['PATH']}")
+    log = lab.path()
+    job = slurm.submit("multi-node.sbatch", [], lab.arguments(small, torch.ones(2, 12)), log)
+    assert slurm.wait(job)["ExitCode"] == "0:0", log.read_text()
+
+
 def test_a_script_ends_with_the_status_of_its_job(lab, small, slurm):
     log = lab.path()
     job = slurm.submit("requeue.sbatch", ["--nodes=2"], lab.arguments(small, torch.ones(3, 5)), log)

@@ -117,6 +117,7 @@ struct Settings {
   bool quiet = false;
   bool no_rewrites = false;
   bool no_audit = false;
+  std::vector<std::string> keep;  ///< The results to write. Empty for all.
 };
 
 }  // namespace dropcast

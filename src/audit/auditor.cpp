@@ -65,7 +65,10 @@ Tensors Auditor::comparable(const Tensors& outputs, const Evidence& evidence) co
 std::string Auditor::check(const Evidence& evidence, int64_t sample) {
   const Tensors inputs = to_device(evidence.inputs, options_.device);
   const auto run = [&](const Program& program) {
-    return comparable(program.run(inputs, tile_for(evidence, sample)), evidence);
+    Tensors outputs = program.run(inputs, tile_for(evidence, sample));
+    if (const Parts& parts = plan_.parts; parts.divides_rows())
+      outputs[0] = outputs[0].narrow(1, parts.first_token(evidence.part), parts.length).clone();
+    return comparable(outputs, evidence);
   };
   const Tensors actual = comparable(evidence.outputs, evidence);
   const Tensors expected = run(model_.reference);

@@ -21,6 +21,7 @@ struct Evidence {
   Tensors inputs;
   at::Tensor row_ids;
   Tensors outputs;
+  int64_t part = 0;  ///< Of the plan's parts, that the outputs are of.
 };
 
 /// Holds a plan against the file's own graph, on the same masks. It waits for the device.

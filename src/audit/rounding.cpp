@@ -19,12 +19,13 @@ Rounding RoundingGauge::measure(const Tensors& inputs, const at::Tensor& row_id)
   tile.row_ids = row_id;
   const int64_t n_at_once =
       plan_.takes_one_sample ? 1 : ceil_div(kMostTileBytes, exact_.sampled_cost.peak_bytes);
+  const int64_t part = row_id.item<int64_t>() % plan_.parts.size();
   std::vector<Moments> exact(plan_.sampled.graph().outputs.size());
   std::vector<Moments> errors(exact.size());
   for (; tile.first_sample < kSamples; tile.first_sample += n_at_once) {
     tile.n_samples = std::min(n_at_once, kSamples - tile.first_sample);
-    const Tensors rounded = plan_.sampled.run(boundary, tile);
-    const Tensors unrounded = exact_.sampled.run(exact_boundary, tile);
+    const Tensors rounded = plan_.run_tail(plan_.sampled.run(boundary, tile), part, tile);
+    const Tensors unrounded = exact_.run_tail(exact_.sampled.run(exact_boundary, tile), part, tile);
     for (size_t i = 0; i < exact.size(); ++i) {
       if (rounded[i].numel() == 0) continue;
       const at::Tensor a = rounded[i].to(at::kDouble).reshape({1, tile.n_samples, -1});

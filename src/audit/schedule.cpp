@@ -51,6 +51,10 @@ int64_t AuditSchedule::sample_for(int64_t step) const {
   return samples.begin + scatter(ceil_div(step, steps_apart), samples.size());
 }
 
+int64_t AuditSchedule::part_for(int64_t step) const {
+  return scatter(~ceil_div(step, steps_apart), n_parts);
+}
+
 AuditSchedule schedule_audit(const Analysis& model, const Plan& plan, const AuditedWork& work,
                              Range samples) {
   // The plan runs at the most that the hardware gives, and the reference on one thread, a few rows
@@ -85,7 +89,8 @@ AuditSchedule schedule_audit(const Analysis& model, const Plan& plan, const Audi
   // time.
   const int64_t n_least = run_s < 0.01 ? 8 : 2;
   const int64_t stride = std::clamp<int64_t>(affordable, 1, ceil_div(work.n_rows, n_least));
-  return {stride, std::max<int64_t>(stride * n_together / work.step_rows, 1), samples};
+  return {stride, std::max<int64_t>(stride * n_together / work.step_rows, 1), samples,
+          plan.parts.size()};
 }
 
 AuditSchedule schedule_rounding(const Analysis& model, int64_t n_rows, int64_t n_samples,
@@ -121,6 +126,7 @@ AuditTrail::Choice AuditTrail::choose(int64_t step, Range positions, const Tenso
     consider(kLongest, lengths);
   }
   if (choice.keys.empty()) return choice;
+  choice.part = schedule_.part_for(step);
   choice.slots = at::full({positions.size()}, -1, at::kLong);
   choice.tap = std::make_shared<Tap>(
       Tap{schedule_.sample_for(step), std::vector<Tensors>(choice.keys.size())});
@@ -134,7 +140,7 @@ void AuditTrail::hold(const Choice& choice, const Tensors& inputs, const at::Ten
   for (const auto& [row, key] : choice.keys) {
     held_[key] = {copy(take_rows(inputs, {row, row + 1})),
                   take_rows(row_ids, {row, row + 1}).cpu().clone(),
-                  copy(choice.tap->outputs[choice.slots[row].item<int64_t>()])};
+                  copy(choice.tap->outputs[choice.slots[row].item<int64_t>()]), choice.part};
     held_sample_ = choice.tap->sample;
   }
 }
@@ -149,12 +155,14 @@ std::string AuditTrail::check(Auditor& auditor) {
     };
     if (std::ranges::none_of(rows, is_same)) rows.push_back(row);
   }
-  for (int64_t piece = 0; piece * kMostRowsAtOnce < std::ssize(rows); ++piece) {
-    const Range range = Range{0, std::ssize(rows)}.piece(piece, kMostRowsAtOnce);
+  // The reference makes whole rows, which are large where the plan divides them.
+  const int64_t n_at_once = schedule_.n_parts > 1 ? 1 : kMostRowsAtOnce;
+  for (int64_t piece = 0; piece * n_at_once < std::ssize(rows); ++piece) {
+    const Range range = Range{0, std::ssize(rows)}.piece(piece, n_at_once);
     const std::span some(rows.begin() + range.begin, range.size());
     const Evidence joined{join_rows(collect(some, &Evidence::inputs)),
                           at::cat(collect(some, &Evidence::row_ids)),
-                          join_rows(collect(some, &Evidence::outputs))};
+                          join_rows(collect(some, &Evidence::outputs)), some[0].part};
     if (std::string mismatch = auditor.check(joined, held_sample_); !mismatch.empty())
       return mismatch;
   }

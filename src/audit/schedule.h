@@ -10,12 +10,15 @@ struct AuditSchedule {
   int64_t stride = 1;       ///< One position in each run of this many.
   int64_t steps_apart = 1;  ///< The rows are held, and checked together this often.
   Range samples;            ///< Those that the rank draws for every row.
+  int64_t n_parts = 1;
 
   /// The chosen positions among these.
   Shape pick(Range positions) const;
   bool is_due(int64_t step) const { return step % steps_apart == 0; }
   /// All rows that are checked together have the same.
   int64_t sample_for(int64_t step) const;
+  /// Likewise, one of the plan's parts.
+  int64_t part_for(int64_t step) const;
 };
 
 struct AuditedWork {
@@ -45,6 +48,7 @@ class AuditTrail {
   struct Choice {
     at::Tensor slots;  ///< As in `SharedRows`, like `tap`. Both are empty if no row is chosen.
     std::shared_ptr<Tap> tap;
+    int64_t part = 0;  ///< The one to tap.
     /// Each row with what it is the most extreme in so far, or else a key of its own.
     std::vector<std::pair<int64_t, int64_t>> keys;
   };

@@ -110,6 +110,14 @@ auto* list_value(std::vector<Number>& target, const char* name, const char* opti
       [&target, option](const std::string& text) { target = parse_list<Number>(text, option); });
 }
 
+Texts parse_names(const Texts& lists) {
+  Texts names;
+  boost::split(names, boost::join(lists, ","), boost::is_any_of(","));
+  return collect(names, [](const std::string& name) {
+    return boost::erase_last_copy(boost::erase_last_copy(boost::trim_copy(name), ".npy"), ".csv");
+  });
+}
+
 void parse_normalisation(AugmentSettings& settings, std::string text) {
   if (text == "imagenet") text = "0.485,0.456,0.406:0.229,0.224,0.225";
   const size_t colon = text.find(':');
@@ -178,6 +186,7 @@ po::options_description result_options(Settings& s) {
       ("resume", po::bool_switch(&s.resume), "Continue the run in it, or start if there is none")
       ("rows", path_value(s.data.rows), "Only these row indices, as .npy or text")
       ("seed", po::value<std::string>()->value_name("S")->default_value("0")->notifier(set_seed), "The same seed gives the same masks, on any ranks")
+      ("keep", po::value<Texts>()->value_name("NAMES")->notifier([&s](const Texts& lists) { s.keep = parse_names(lists); }), "Write only these arrays, as in entropy,mutual_information; predictions is the table")
       ("save-samples", po::bool_switch(&s.save_samples), "Also write every sample")
       ("checkpoint-every", value(s.checkpoint_every_s, "SECONDS"), "SIGUSR1 also checkpoints, and stops the job")
       ("quiet", po::bool_switch(&s.quiet), "Print errors only")

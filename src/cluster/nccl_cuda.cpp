@@ -9,6 +9,7 @@
 #include "cluster/failure.h"
 #include "cluster/nccl.h"
 #include "support/errors.h"
+#include "support/worker.h"
 
 namespace dropcast {
 namespace {
@@ -17,9 +18,15 @@ using Clock = std::chrono::steady_clock;
 
 /// The communicator is non-blocking, so that no NCCL call can hold the thread. Every operation is
 /// queued on the calling thread's stream, behind the work that made its tensors.
+///
+/// Up to NCCL 2.25, aborting reads the thread-local memory of whichever thread made the last call.
+/// So one thread makes all calls, and lives as long as the communicator.
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(const Group& group, double timeout_s) : group_(group), timeout_(timeout_s) {
+  NcclTransport(const Group& group, double timeout_s)
+      : group_(group), timeout_(timeout_s), caller_(1, [device = c10::cuda::current_device()] {
+          C10_CUDA_CHECK(cudaSetDevice(device));
+        }) {
     ncclUniqueId id{};
     const ncclResult_t status = group.rank() == 0 ? ncclGetUniqueId(&id) : ncclSuccess;
     group.broadcast(&id, sizeof id);
@@ -27,7 +34,11 @@ class NcclTransport final : public Transport {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     try {
-      settle(ncclCommInitRankConfig(&communicator_, group.size(), id, group.rank(), &config));
+      caller_
+          .submit([&] {
+            settle(ncclCommInitRankConfig(&communicator_, group.size(), id, group.rank(), &config));
+          })
+          .get();
     } catch (const std::exception&) {
       release();
       throw;
@@ -62,11 +73,7 @@ class NcclTransport final : public Transport {
   /// kernel that would block the stream for good. But it has been seen to hang itself.
   void release() noexcept {
     if (communicator_ == nullptr) return;
-    const auto aborted =
-        std::async(std::launch::async, [this, device = c10::cuda::current_device()] {
-          cudaSetDevice(device);
-          ncclCommAbort(communicator_);
-        });
+    const auto aborted = caller_.submit([this] { ncclCommAbort(communicator_); });
     if (aborted.wait_for(timeout_) == std::future_status::ready) return;
     Failure{kExitFailure, "NCCL can't be shut down. Run it again with --transport mpi"}.abort(
         group_.communicator());
@@ -79,8 +86,11 @@ class NcclTransport final : public Transport {
     // and no NCCL kernel spins beside compute while it waits.
     stream.synchronize();
     group_.max(0);
-    settle(call(stream.stream()));
-    poll([&] { return state() == ncclSuccess && stream.query(); });
+    const auto transfer = [&] {
+      settle(call(stream.stream()));
+      poll([&] { return state() == ncclSuccess && stream.query(); });
+    };
+    caller_.submit(transfer).get();
   }
 
   ncclResult_t state() const {
@@ -113,6 +123,7 @@ class NcclTransport final : public Transport {
   const Group& group_;
   std::chrono::duration<double> timeout_;
   ncclComm_t communicator_ = nullptr;
+  Workers caller_;
 };
 
 }  // namespace

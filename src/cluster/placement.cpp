@@ -35,6 +35,10 @@ int choose_threads(const World& world, const Settings& settings) {
   return static_cast<int>(n_threads);
 }
 
+bool is_on_mig(const Placement& rank) {
+  return rank.gpu && rank.gpu->name.find("MIG") != std::string::npos;
+}
+
 /// Why NCCL can't join these ranks, as far as is known before trying. Empty if it may.
 std::string nccl_obstacle(const std::vector<Placement>& ranks) {
   if (!ranks[0].gpu) return "the ranks run on the CPU";
@@ -44,10 +48,7 @@ std::string nccl_obstacle(const std::vector<Placement>& ranks) {
   if (const auto pair = find_shared_gpu(ranks); pair && !allows_sharing) {
     return fmt::format("ranks {} and {} share a GPU", pair->first, pair->second);
   }
-  const bool has_mig = std::ranges::any_of(ranks, [](const Placement& rank) {
-    return rank.gpu && rank.gpu->name.find("MIG") != std::string::npos;
-  });
-  return has_mig ? "a rank runs on a MIG slice" : "";
+  return std::ranges::any_of(ranks, is_on_mig) ? "a rank runs on a MIG slice" : "";
 }
 
 /// Peers connect at the first collective, which is where isolated GPUs fail. The ranks compare
@@ -136,10 +137,16 @@ void check_placements(const std::vector<Placement>& ranks, const Settings& setti
   const auto pair = find_shared_gpu(ranks);
   if (pair && distinct.size() == settings.devices.size()) {
     refuse(
-        "ranks {} and {} on {} were given the same GPU. Start one rank for each GPU, and under "
-        "Slurm use --gpus-per-node rather than --gpus-per-task. To share one on purpose, list "
-        "it twice: --devices 0,0",
-        pair->first, pair->second, ranks[pair->first].host);
+        "ranks {} and {} on {} were given the same GPU. {}. To share one on purpose, list it "
+        "twice: "
+        "--devices 0,0",
+        pair->first, pair->second, ranks[pair->first].host,
+        is_on_mig(ranks[pair->first])
+            ? "Before driver R570 a process sees only one MIG slice, so give each rank its own, "
+              "under "
+              "Slurm with srun and --gpus-per-task=1"
+            : "Start one rank for each GPU, and under Slurm use --gpus-per-node rather than "
+              "--gpus-per-task");
   }
 }
 

@@ -38,7 +38,7 @@ void ArrayStore::sync() {
 }
 
 bool ArrayStore::has(const std::string& name) const {
-  return std::filesystem::exists(path_of(name));
+  return folder_.empty() ? sources_.contains(name) : std::filesystem::exists(path_of(name));
 }
 
 const Source& ArrayStore::operator[](const std::string& name) const {

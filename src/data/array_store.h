@@ -16,6 +16,10 @@ class ArrayStore {
  public:
   explicit ArrayStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
+  /// One without a folder, which has only what it is given to `hold`.
+  ArrayStore() = default;
+
+  void hold(const std::string& name, const at::Tensor& rows) { sources_[name] = wrap_tensor(rows); }
   const std::filesystem::path& folder() const { return folder_; }
 
   /// Makes the file, or keeps what it holds if it is there.

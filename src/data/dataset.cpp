@@ -69,15 +69,25 @@ Batch Dataset::read(Range positions, const Tensors& targets) const {
   return all;
 }
 
-std::pair<std::string, std::string> Dataset::digests() const {
-  std::string named;
-  std::string linked;
+Digests Dataset::digests() const {
+  Digests all;
   for (size_t i = 0; i < sets_.size(); ++i) {
-    named += spans_[i].prefix + sets_[i].digest() + ";";
-    linked += sets_[i].linked_digest();
+    const auto [whole, but_for_images] = sets_[i].digests();
+    all.named += spans_[i].prefix + whole + ";";
+    all.but_for_images += spans_[i].prefix + but_for_images + ";";
+    all.linked += sets_[i].linked_digest();
     sets_[i].check_unchanged();
   }
-  return {named, linked};
+  return all;
+}
+
+std::string Dataset::images_digest(int64_t n_positions) const {
+  std::string text;
+  for (size_t i = 0; i < sets_.size(); ++i) {
+    const Range done = spans_[i].positions.overlap({0, n_positions});
+    if (!done.empty()) text += fmt::format("{:x};", sets_[i].images_digest(done.size()));
+  }
+  return text;
 }
 
 }  // namespace dropcast

@@ -18,6 +18,13 @@ struct SetSpan {
   bool has_labels = false;
 };
 
+/// Hashes of a job's files.
+struct Digests {
+  std::string named;
+  std::string but_for_images;  ///< The same, with only the names of images.
+  std::string linked;          ///< Of the files that they link to.
+};
+
 /// All the rows of a job, end to end: the main set, then the calibration and OOD sets if given.
 class Dataset {
  public:
@@ -34,8 +41,10 @@ class Dataset {
   void require_unit_range(std::string needer) { range_needer_ = std::move(needer); }
   /// Thread-safe. `targets` are as for `Inputs::read`.
   Batch read(Range positions, const Tensors& targets = {}) const;
-  /// Hashes of the files, and of those that they link to.
-  std::pair<std::string, std::string> digests() const;
+  Digests digests() const;
+  /// Of the images at the first `n_positions`. `digests` must have come first.
+  std::string images_digest(int64_t n_positions) const;
+  bool has_images() const { return std::ranges::any_of(sets_, &Inputs::has_images); }
 
  private:
   at::Tensor read_labels(const Inputs& set, const at::Tensor& row_ids) const;

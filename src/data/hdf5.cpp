@@ -16,6 +16,11 @@ namespace {
 /// The library is not thread-safe as a rule.
 std::mutex hdf5_mutex;
 
+/// HDF5 would lock a file that it only reads, which many clusters' file systems can't.
+void without_locks(hid_t file_access) {
+  H5Pset_file_locking(file_access, false, /*ignore_when_disabled=*/true);
+}
+
 /// Any of the library's objects, closed with this one.
 class Hdf5Id {
  public:
@@ -81,7 +86,9 @@ void add_files(hid_t dataset, int depth, std::vector<FilePtr>& files) {
     for (const fs::path& other : {path.parent_path() / rest, rest}) {
       if (!fs::exists(found)) found = other;
     }
-    const Hdf5Id file(H5Fopen(found.c_str(), H5F_ACC_RDONLY, H5P_DEFAULT));
+    const Hdf5Id access(H5Pcreate(H5P_FILE_ACCESS));
+    without_locks(*access);
+    const Hdf5Id file(H5Fopen(found.c_str(), H5F_ACC_RDONLY, *access));
     const Hdf5Id shard(H5Dopen2(*file, key.c_str(), H5P_DEFAULT));
     if (*shard < 0 || depth == 8) {
       refuse("{} takes rows from {}:{}, which is missing or can't be read", path.string(),
@@ -202,7 +209,7 @@ std::unique_ptr<Source> open_hdf5(const FilePtr& file, const Location& location,
   const std::scoped_lock lock(hdf5_mutex);
   H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
   const Hdf5Id access(H5Pcreate(H5P_FILE_ACCESS));
-  H5Pset_file_locking(*access, true, /*ignore_when_disabled=*/true);
+  without_locks(*access);
   const Hdf5Id opened(H5Fopen(location.path.c_str(), H5F_ACC_RDONLY, *access));
   if (*opened < 0)
     refuse("{} is cut short, damaged, or still open for writing", location.path.string());

@@ -16,20 +16,20 @@
 namespace dropcast {
 namespace {
 
-bool is_png(const File& file) { return file.text_at(0, 4) == "\x89PNG"; }
+bool is_png(std::string_view bytes) { return bytes.starts_with("\x89PNG"); }
 
-[[noreturn]] void refuse_image(const File& file, std::string_view cause) {
-  refuse("the image {} is corrupt: {}", file.path().string(), cause);
+[[noreturn]] void refuse_image(const EncodedImage& file, std::string_view cause) {
+  refuse("the image {} is corrupt: {}", file.name, cause);
 }
 
-at::Tensor new_pixels(const File& file, int64_t height, int64_t width, int64_t n_channels) {
+at::Tensor new_pixels(const EncodedImage& file, int64_t height, int64_t width, int64_t n_channels) {
   constexpr int64_t kMostPixels = 1 << 28;
   // Neither format packs pixels as tightly as this.
   constexpr int64_t kMostPerByte = 10'000;
-  if (height * width > std::min(kMostPixels, file.size() * kMostPerByte)) {
+  if (height * width > std::min(kMostPixels, std::ssize(file.bytes) * kMostPerByte)) {
     refuse(
         "the image {} claims {} x {} pixels, more than its bytes can hold or than the limit of {}",
-        file.path().string(), width, height, kMostPixels);
+        file.name, width, height, kMostPixels);
   }
   return at::empty({height, width, n_channels}, at::kByte);
 }
@@ -42,22 +42,21 @@ std::vector<uint8_t*> lines_of(const at::Tensor& pixels) {
 }
 
 /// The handlers throw, as libpng's do below.
-at::Tensor decode_jpeg(const File& file) {
-  const std::string bytes = file.text_at(0, file.size());
+at::Tensor decode_jpeg(const EncodedImage& file) {
+  const std::string& bytes = file.bytes;
   jpeg_error_mgr errors{};
   jpeg_decompress_struct jpeg{};
   jpeg.err = jpeg_std_error(&errors);
-  const File* source = &file;
+  const EncodedImage* source = &file;
   jpeg.client_data = static_cast<void*>(&source);
   errors.error_exit = [](j_common_ptr self) {
     std::array<char, JMSG_LENGTH_MAX> message{};
     self->err->format_message(self, message.data());
-    refuse_image(**static_cast<const File**>(self->client_data), message.data());
+    refuse_image(**static_cast<const EncodedImage**>(self->client_data), message.data());
   };
   // Like PIL, it lets oddities pass, but not an image whose end is missing.
   errors.emit_message = [](j_common_ptr self, int /*level*/) {
-    if (self->err->msg_code == JWRN_JPEG_EOF || self->err->msg_code == JWRN_HIT_MARKER)
-      self->err->error_exit(self);
+    if (self->err->msg_code == JWRN_JPEG_EOF) self->err->error_exit(self);
   };
   jpeg_create_decompress(&jpeg);
   const auto destroy = c10::make_scope_exit([&] { jpeg_destroy_decompress(&jpeg); });
@@ -81,12 +80,11 @@ at::Tensor decode_jpeg(const File& file) {
 
 /// libpng's handlers must not return. Its code has no state to clean up but what is destroyed here,
 /// so they throw.
-at::Tensor decode_png(const File& file, bool is_mask) {
+at::Tensor decode_png(const EncodedImage& file, bool is_mask) {
   struct Input {
-    const File& file;
-    std::string bytes;
+    const EncodedImage& file;
     size_t position;
-  } input{file, file.text_at(0, file.size()), 0};
+  } input{file, 0};
   const auto on_error = [](png_structp png, const char* message) {
     refuse_image(static_cast<Input*>(png_get_error_ptr(png))->file, message);
   };
@@ -96,7 +94,7 @@ at::Tensor decode_png(const File& file, bool is_mask) {
   const auto destroy = c10::make_scope_exit([&] { png_destroy_read_struct(&png, &info, nullptr); });
   png_set_read_fn(png, &input, [](png_structp self, png_bytep data, size_t n_bytes) {
     auto& from = *static_cast<Input*>(png_get_io_ptr(self));
-    if (from.bytes.copy(reinterpret_cast<char*>(data), n_bytes, from.position) < n_bytes)
+    if (from.file.bytes.copy(reinterpret_cast<char*>(data), n_bytes, from.position) < n_bytes)
       png_error(self, "it is cut short");
     from.position += n_bytes;
   });
@@ -104,7 +102,7 @@ at::Tensor decode_png(const File& file, bool is_mask) {
   if (png_get_bit_depth(png, info) == 16 &&
       (is_mask || png_get_color_type(png, info) == PNG_COLOR_TYPE_GRAY)) {
     refuse("the image {} has 16-bit grey values, whose range is not guessed. Save them as an array",
-           file.path().string());
+           file.name);
   }
   if (is_mask) {
     png_set_packing(png);
@@ -124,16 +122,18 @@ at::Tensor decode_png(const File& file, bool is_mask) {
 
 }  // namespace
 
-bool is_image(const File& file) { return is_png(file) || file.text_at(0, 3) == "\xFF\xD8\xFF"; }
-
-at::Tensor decode_colours(const File& file) {
-  return is_png(file) ? decode_png(file, false) : decode_jpeg(file);
+bool is_image(const File& file) {
+  return is_png(file.text_at(0, 4)) || file.text_at(0, 3) == "\xFF\xD8\xFF";
 }
 
-at::Tensor decode_mask(const File& file) {
-  at::Tensor mask = is_png(file) ? decode_png(file, true) : at::Tensor();
+at::Tensor decode_colours(const EncodedImage& file) {
+  return is_png(file.bytes) ? decode_png(file, false) : decode_jpeg(file);
+}
+
+at::Tensor decode_mask(const EncodedImage& file) {
+  at::Tensor mask = is_png(file.bytes) ? decode_png(file, true) : at::Tensor();
   if (!mask.defined() || mask.size(2) != 1)
-    refuse("the mask {} must be a grey or palette PNG of class numbers", file.path().string());
+    refuse("the mask {} must be a grey or palette PNG of class numbers", file.name);
   return mask;
 }
 

@@ -1,8 +1,10 @@
 // Images in torchvision's order, with its resizing and cropping.
 
+#include <atomic>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <cmath>
 #include <set>
+#include <span>
 
 #include "data/formats.h"
 #include "data/image_decode.h"
@@ -86,7 +88,8 @@ class Images final : public Source {
       : listing_(std::move(listing)),
         settings_(request.settings),
         is_mask_(request.role == "labels"),
-        n_channels_(request.n_channels) {
+        n_channels_(request.n_channels),
+        hashes_(listing_.names.size()) {
     shape_ = with_rows(std::ssize(listing_.names), load(0).sizes());
   }
 
@@ -118,13 +121,39 @@ class Images final : public Source {
 
   std::string digest() const override {
     std::string digest;
-    for (const std::string& name : listing_.names)
+    for (int64_t row = 0; row < n_rows(); ++row)
       digest =
-          digest_of(digest.append(name).append(File::read(listing_.root / name, "image").digest()));
+          digest_of(digest.append(listing_.names[row]).append(note_content(row, open(row).bytes)));
     return digest;
   }
 
+  std::string names_digest() const override {
+    return digest_of(fmt::to_string(fmt::join(listing_.names, "\n")));
+  }
+
+  uint64_t rows_digest(const at::Tensor& indices) const override {
+    uint64_t sum = 0;
+    for (const int64_t row : std::span(indices.const_data_ptr<int64_t>(), indices.numel()))
+      sum += hashes_[row] * static_cast<uint64_t>(2 * row + 1);
+    return sum;
+  }
+
  private:
+  EncodedImage open(int64_t row) const {
+    const File file = File::read(listing_.root / listing_.names[row], "image");
+    return {file.path().string(), file.text_at(0, file.size())};
+  }
+
+  /// Gives their hash. Refuses bytes that differ from those that the image had before.
+  std::string note_content(int64_t row, const std::string& bytes) const {
+    std::string digest = digest_of(bytes);
+    const uint64_t hash = std::stoull(digest.substr(0, 16), nullptr, 16) | 1U;
+    if (uint64_t before = 0; !hashes_[row].compare_exchange_strong(before, hash) && before != hash)
+      refuse("{} has changed while it was being read",
+             (listing_.root / listing_.names[row]).string());
+    return digest;
+  }
+
   /// One pass, where ATen would take one to convert and one to divide.
   void write_scaled(const at::Tensor& image, float* output) const {
     std::array<float, 256> levels{};
@@ -142,7 +171,8 @@ class Images final : public Source {
 
   /// uint8 [channels, height, width].
   at::Tensor load(int64_t row) const {
-    const File file = File::read(listing_.root / listing_.names[row], "image");
+    const EncodedImage file = open(row);
+    note_content(row, file.bytes);
     at::Tensor image =
         (is_mask_ ? decode_mask(file) : decode_colours(file)).unsqueeze(0).permute({0, 3, 1, 2});
     if (!is_mask_ && n_channels_ == 1) {  // As PIL's convert("L").
@@ -152,7 +182,7 @@ class Images final : public Source {
     return crop(resize(image, file))[0];
   }
 
-  at::Tensor resize(const at::Tensor& image, const File& file) const {
+  at::Tensor resize(const at::Tensor& image, const EncodedImage& file) const {
     const Shape& wanted = settings_.resize;
     if (wanted.empty()) return image;
     const int64_t shorter = std::min(image.size(2), image.size(3));
@@ -160,7 +190,7 @@ class Images final : public Source {
                                           : Shape{wanted[0] * image.size(2) / shorter,
                                                   wanted[0] * image.size(3) / shorter};
     if (size[0] * size[1] > int64_t{1} << 28)
-      refuse("the image {} is too narrow to resize", file.path().string());
+      refuse("the image {} is too narrow to resize", file.name);
     if (image.sizes().slice(2) == size) return image;
     if (is_mask_) {
       return image.index_select(2, nearest_pixels(image.size(2), size[0]))
@@ -187,6 +217,7 @@ class Images final : public Source {
   ReadSettings settings_;
   bool is_mask_;
   int64_t n_channels_;
+  mutable std::vector<std::atomic<uint64_t>> hashes_;  ///< Of each image, or 0 until it is read.
   Shape shape_;
 };
 

@@ -258,12 +258,28 @@ std::string Inputs::linked_digest() const {
   return text;
 }
 
-std::string Inputs::digest() const {
-  std::string text = rows_digest_ + (labels_ ? " labels:" + labels_->digest() : "");
-  for (const Column& column : columns_) {
-    text += fmt::format(" {}:{}", column.place, column.source->digest());
-  }
-  return text;
+std::pair<std::string, std::string> Inputs::digests() const {
+  std::string whole = rows_digest_;
+  std::string but_for_images = whole;
+  const auto add = [&](const std::string& role, const Source& source) {
+    const std::string digest = source.digest();
+    whole += fmt::format(" {}:{}", role, digest);
+    but_for_images +=
+        fmt::format(" {}:{}", role, source.is_images() ? source.names_digest() : digest);
+  };
+  if (labels_) add("labels", *labels_);
+  for (const Column& column : columns_) add(std::to_string(column.place), *column.source);
+  return {whole, but_for_images};
+}
+
+bool Inputs::has_images() const { return std::ranges::any_of(sources(), &Source::is_images); }
+
+uint64_t Inputs::images_digest(int64_t n_rows) const {
+  uint64_t sum = 0;
+  if (!has_images()) return sum;
+  const at::Tensor ids = row_ids({0, n_rows});
+  for (const Source* source : sources()) sum = 3 * sum + source->rows_digest(ids);
+  return sum;
 }
 
 }  // namespace dropcast

@@ -51,7 +51,11 @@ class Inputs {
   /// For each of `Batch::inputs`, its place among the model's inputs.
   Shape places() const;
   /// A hash of all the files and of the choice of rows.
-  std::string digest() const;
+  /// The second has only the names of images.
+  std::pair<std::string, std::string> digests() const;
+  /// Of the images of the first rows. `digests` must have come first.
+  uint64_t images_digest(int64_t n_rows) const;
+  bool has_images() const;
   /// A hash of the files that those link to.
   std::string linked_digest() const;
   /// Refuses if one of the files has been written to since it was opened.

@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "data/npy.h"
+#include "data/table_text.h"
 #include "support/errors.h"
 
 namespace dropcast {
@@ -25,8 +26,11 @@ at::Tensor read_text(const File& file) {
   bool has_columns = false;
   bool is_first = true;
   bool takes_first_column = false;
-  for (const std::string& line : words(text, "\r\n")) {
-    std::vector<std::string> cells = words(line, " \t,;[]\"");
+  // In a table, a quoted id may hold a line break.
+  const size_t separator = text.find_first_of(",;\t");
+  const Dialect dialect{separator == std::string::npos ? ',' : text[separator]};
+  for (Records lines(file, dialect, {file.text_offset(), 1}); lines.next();) {
+    std::vector<std::string> cells = words(std::string(lines.text()), " \t,;[]\"");
     if (cells.empty() || cells[0].starts_with('#')) continue;
     if (std::exchange(is_first, false) &&
         std::isalpha(static_cast<unsigned char>(cells[0][0])) != 0) {

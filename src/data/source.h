@@ -28,6 +28,10 @@ class Source {
   }
   /// A hash of the content. Refuses content that differs from a checksum stored with it.
   virtual std::string digest() const = 0;
+  /// For images: a hash of the names alone, and the sum of hashes of these rows' content and
+  /// places. `digest` must have come first.
+  virtual std::string names_digest() const { return {}; }
+  virtual uint64_t rows_digest(const at::Tensor& /*indices*/) const { return 0; }
 
   /// The open files that hold the array: the one named, then any that it links to.
   virtual std::vector<FilePtr> files() const { return {}; }

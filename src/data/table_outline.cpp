@@ -19,27 +19,75 @@ struct SampleLine {
   TextPosition position;
 };
 
-/// The cell's value with either decimal sign, for finding the layout before that sign is known.
-std::optional<double> any_number(std::string_view cell) {
-  const std::optional<double> number = Dialect{',', false, true}.number(cell);
-  return number ? number : Dialect{',', true, true}.number(cell);
-}
-
 bool is_number(std::string_view cell) { return any_number(cell).has_value(); }
 
-/// The first separator that most of the sample's later half has. The comma comes after those beside
-/// which it may be a decimal sign, and a blank after all, since names hold blanks.
-char find_separator(const std::vector<SampleLine>& sample) {
-  const auto later = sample.begin() + std::ssize(sample) / 2;
-  for (const char separator : {'\t', ';', ',', '|', ' '}) {
-    const auto has_cells = [&](const SampleLine& line) {
-      const CellViews cells = Dialect{separator}.split(line.text);
-      return cells.size() > 1 && (separator != ' ' || Dialect{}.number(cells.back())) &&
-             std::ranges::any_of(cells, is_number);
-    };
-    if (2 * std::count_if(later, sample.end(), has_cells) >= sample.end() - later) return separator;
+/// The first records, as one separator cuts them.
+struct Sample {
+  Dialect dialect;
+  std::vector<SampleLine> lines;
+  std::string comment;  ///< The last one before them.
+
+  CellViews typical() const { return dialect.split(lines[lines.size() / 2].text); }
+};
+
+Sample take_sample(const File& file, char separator) {
+  Sample sample{{separator}, {}, {}};
+  Records records(file, sample.dialect, {file.text_offset(), 1});
+  while (sample.lines.size() < kSampleRecords && records.next()) {
+    if (!sample.lines.empty() || !records.text().starts_with('#')) {
+      sample.lines.push_back({std::string(records.text()), records.position()});
+    } else {
+      sample.comment = records.text().substr(1);
+    }
   }
-  return ',';
+  if (sample.lines.empty()) refuse("{} has no rows", file.path().string());
+  // Where rows start with a number, a line that starts as a comment does is no row.
+  sample.dialect.has_comments = std::ranges::any_of(sample.lines, [&](const SampleLine& line) {
+    return is_number(sample.dialect.split(line.text)[0]);
+  });
+  if (sample.dialect.has_comments)
+    std::erase_if(sample.lines, [](const SampleLine& line) { return is_comment(line.text); });
+  return sample;
+}
+
+/// Whether the separator cuts a number from most of the later lines. Names hold blanks too, so
+/// between blanks the last cell must be a number or quoted.
+bool cuts_numbers(const Sample& sample) {
+  const auto later = std::span(sample.lines).subspan(sample.lines.size() / 2);
+  const auto has_cells = [&](const SampleLine& line) {
+    const CellViews cells = sample.dialect.split(line.text);
+    return cells.size() > 1 && std::ranges::any_of(cells, is_number) &&
+           (sample.dialect.separator != ' ' || Dialect{}.number(cells.back()) ||
+            line.text.ends_with('"'));
+  };
+  return 2 * std::ranges::count_if(later, has_cells) >= std::ssize(later);
+}
+
+/// Whether one of the earlier lines has a word for each column.
+bool has_names(const Sample& sample) {
+  const size_t n_columns = sample.typical().size();
+  return std::ranges::any_of(
+      std::span(sample.lines).first(sample.lines.size() / 2), [&](const SampleLine& line) {
+        const CellViews cells = sample.dialect.split(line.text);
+        return cells.size() == n_columns && std::ranges::none_of(cells, is_number);
+      });
+}
+
+/// The comma comes after the separators beside which it may be a decimal sign, and a blank after
+/// all. One that cuts the header too goes before one that may be inside a cell.
+Sample find_separator(const File& file) {
+  std::vector<Sample> fitting;
+  for (const char separator : {'\t', ';', ',', '|', ' '}) {
+    if (Sample sample = take_sample(file, separator); cuts_numbers(sample))
+      fitting.push_back(std::move(sample));
+  }
+  if (fitting.empty()) return take_sample(file, ',');
+  const auto named = std::ranges::find_if(fitting, [&](const Sample& sample) {
+    return sample.dialect.separator != ' ' && has_names(sample) &&
+           sample.typical().size() >= fitting[0].typical().size();
+  });
+  const bool is_cut = fitting[0].dialect.split(fitting[0].lines[0].text).size() > 1;
+  return named == fitting.end() || is_cut ? fitting[0] : *named;
 }
 
 /// Reads on until a number shows the sign, as 0.5 or 12,25 does and 250,000 does not.
@@ -47,7 +95,7 @@ bool finds_decimal_comma(const File& file, const TableOutline& outline) {
   bool has_comma = false;
   std::string doubt;
   size_t n_read = 0;
-  for (Records records(file, outline.first_row); records.next();) {
+  for (Records records(file, outline.dialect, outline.first_row); records.next();) {
     if (++n_read > kSampleRecords && has_comma) break;
     if (records.text().find_first_of(".,") == std::string_view::npos) continue;
     for (const std::string_view cell : outline.dialect.split(records.text())) {
@@ -77,19 +125,35 @@ bool marks_missing(std::string_view cell) {
          word == "inf" || word == "-inf" || word == "?";
 }
 
+bool is_words(const CellViews& cells) {
+  return std::ranges::none_of(cells, is_number) && !std::ranges::all_of(cells, marks_missing);
+}
+
+/// Whether a line of units or remarks follows one that names every column but perhaps an index.
+bool has_units(const Dialect& dialect, std::span<const SampleLine> lines, const CellViews& row) {
+  if (lines.size() < 3 || std::ranges::none_of(row, is_number)) return false;
+  const CellViews names = dialect.split(lines[0].text);
+  const CellViews units = dialect.split(lines[1].text);
+  if (names.size() != row.size() || units.size() != row.size() || !is_words(names) ||
+      !is_words(units) || std::count(names.begin() + 1, names.end(), std::string_view()) > 0 ||
+      is_words(dialect.split(lines[2].text)))
+    return false;
+  // In a single column, any other word is a bad cell.
+  return row.size() > 1 || units[0].starts_with('(') || units[0].starts_with('[');
+}
+
 /// A title is text that fills fewer columns than a header would, or that stands above a header.
-bool is_title(const Dialect& dialect, std::string_view line, std::string_view next,
-              const CellViews& row) {
-  const auto is_words = [&](const CellViews& cells) {
-    return std::ranges::none_of(cells, is_number) && !std::ranges::all_of(cells, marks_missing);
-  };
+bool is_title(const Dialect& dialect, std::span<const SampleLine> lines, const CellViews& row) {
+  const std::string& line = lines[0].text;
   const CellViews cells = dialect.split(line);
-  if (!is_words(cells.size() == row.size() ? cells : CellViews{cells[0]})) return false;
+  if (!is_words(cells.size() == row.size() ? cells : CellViews{cells[0]}) ||
+      has_units(dialect, lines, row))
+    return false;
   // In a single column, a word under the header is a bad cell, unless the first line is a phrase.
   if (row.size() == 1 && line.find(' ') == std::string_view::npos) return false;
   const size_t n_filled = cells.size() - std::ranges::count(cells, std::string_view());
   return n_filled + 1 < row.size() || cells.size() > row.size() ||
-         (is_words(dialect.split(next)) && std::ranges::any_of(row, is_number));
+         (is_words(dialect.split(lines[1].text)) && std::ranges::any_of(row, is_number));
 }
 
 /// Whether a first line of numbers stands apart from the others, as years or wavelengths would:
@@ -157,23 +221,12 @@ bool is_header(const File& file, const Dialect& dialect, std::span<const SampleL
 
 TableOutline read_table_outline(const File& file, const ReadSettings& settings) {
   const std::string& header = settings.header;
-  std::vector<SampleLine> sample;
-  std::string comment;
-  Records records(file, {file.text_offset(), 1});
-  while (sample.size() < kSampleRecords && records.next()) {
-    if (!sample.empty() || !records.text().starts_with('#')) {
-      sample.push_back({std::string(records.text()), records.position()});
-    } else {
-      comment = records.text().substr(1);
-    }
-  }
-  if (sample.empty()) refuse("{} has no rows", file.path().string());
-  TableOutline outline{{find_separator(sample)}, {}, false, {}};
-  const Dialect& dialect = outline.dialect;
-  const CellViews typical = dialect.split(sample[sample.size() / 2].text);
+  const Sample found = find_separator(file);
+  const auto& [dialect, sample, comment] = found;
+  TableOutline outline{dialect, {}, {}, false, {}};
+  const CellViews typical = found.typical();
   size_t first = 0;
-  while (first + 1 < sample.size() &&
-         is_title(dialect, sample[first].text, sample[first + 1].text, typical))
+  while (first + 1 < sample.size() && is_title(dialect, std::span(sample).subspan(first), typical))
     ++first;
   const bool has_fractions = std::ranges::any_of(
       typical, [](auto cell) { return cell.find_first_of(".,") != std::string_view::npos; });
@@ -185,7 +238,12 @@ TableOutline read_table_outline(const File& file, const ReadSettings& settings) 
                                             typical, has_fractions)
                                 : header == "yes");
   if (has_header && first + 1 == sample.size()) refuse("{} has no rows", file.path().string());
-  outline.first_row = sample[first + (has_header ? 1 : 0)].position;
+  size_t n_header_lines = has_header ? 1 : 0;
+  if (has_header && has_units(dialect, std::span(sample).subspan(first), typical)) {
+    outline.second_names = collect(dialect.split(sample[first + 1].text), cell_text);
+    n_header_lines = 2;
+  }
+  outline.first_row = sample[first + n_header_lines].position;
   const CellViews names = has_header ? top : dialect.split(comment);
   if (has_header && names.size() < typical.size()) outline.names.emplace_back();
   for (size_t i = 0; outline.names.size() < typical.size(); ++i) {

@@ -8,7 +8,9 @@ namespace dropcast {
 struct TableOutline {
   Dialect dialect;
   std::vector<std::string> names;  ///< One for each column. Their numbers from 0, without a header.
-  bool has_index = false;          ///< The first column is one that pandas or R added.
+  /// From a second line of words. It has units, or else the names, if the first line is a title.
+  std::vector<std::string> second_names;
+  bool has_index = false;  ///< The first column is one that pandas or R added.
   TextPosition first_row;
 };
 

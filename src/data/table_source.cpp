@@ -1,5 +1,7 @@
 // Some columns of a table, as numbers.
 
+#include <utf8proc.h>
+
 #include <boost/algorithm/string.hpp>
 #include <map>
 
@@ -9,6 +11,12 @@
 
 namespace dropcast {
 namespace {
+
+bool is_utf8(std::string_view text) {
+  const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
+  return std::ranges::all_of(text, [](char byte) { return (byte & 0x80) == 0; }) ||
+         utf8proc_decompose(bytes, std::ssize(text), nullptr, 0, {}) >= 0;
+}
 
 class Table final : public Source {
  public:
@@ -75,6 +83,8 @@ class Table final : public Source {
       if (n_found == 1)
         return std::ranges::find_if(outline_.names, matches) - outline_.names.begin();
     }
+    if (const auto& others = outline_.second_names; std::ranges::count(others, name) == 1)
+      return std::ranges::find(others, name) - others.begin();
     refuse("{} has no column {:?}. It has: {}", path(), name, some_names(outline_.names));
   }
 
@@ -107,10 +117,17 @@ class Table final : public Source {
     }
   }
 
+  void check_id(const Records& record) const {
+    if (is_utf8(record.text()) || is_utf8(split(record)[*id_column_])) return;
+    refuse("the id on line {} of {} is not UTF-8. Save the table as UTF-8", record.position().line,
+           path());
+  }
+
   void index_rows() {
     int64_t n_rows = 0;
     int64_t indexed = -kIndexBytes;
-    for (Records records(*file_, outline_.first_row); records.next(); ++n_rows) {
+    for (Records records(*file_, outline_.dialect, outline_.first_row); records.next(); ++n_rows) {
+      if (id_column_) check_id(records);
       if (records.position().offset < indexed + kIndexBytes) continue;
       starts_[n_rows] = records.position();
       indexed = records.position().offset;
@@ -157,7 +174,7 @@ class Table final : public Source {
   template <typename Visit>
   void for_each_row(Range rows, const Visit& visit) const {
     const auto start = std::prev(starts_.upper_bound(rows.begin));
-    Records records(*file_, start->second);
+    Records records(*file_, outline_.dialect, start->second);
     for (int64_t row = start->first; row < rows.end; ++row) {
       if (!records.next()) refuse("{} has changed while it was being read", path());
       if (row >= rows.begin) visit(records);
@@ -181,8 +198,7 @@ class Table final : public Source {
     }
     if (const auto number = outline_.dialect.number(cell)) return *number;
     const std::string& name = outline_.names[column];
-    const bool has_signs =
-        Dialect{',', false, true}.number(cell) || Dialect{',', true, true}.number(cell);
+    const bool has_signs = any_number(cell).has_value();
     refuse("line {}, column {}{} of {} is {}{}", line, column + 1,
            name == std::to_string(column) ? "" : " (" + name + ")", path(),
            cell.empty() ? "empty" : fmt::format("{:?}, not a number", cell.substr(0, 40)),

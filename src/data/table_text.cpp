@@ -18,27 +18,41 @@ std::string_view trimmed(std::string_view text) {
   return text;
 }
 
-/// The end of the quoted cell that opens at `begin`, past its closing quote. The text's size + 1 if
-/// it does not close.
-size_t skip_quoted(std::string_view text, size_t begin) {
-  for (size_t quote = text.find('"', begin + 1); quote != std::string_view::npos;
+constexpr size_t kNowhere = std::string_view::npos;
+
+/// The end of the quoted cell that opens at `begin`, past its closing quote. A quote that is closed
+/// in the middle of a cell opens none, and gives `begin`. One that the text does not close gives
+/// `kNowhere`.
+size_t skip_quoted(std::string_view text, size_t begin, char separator) {
+  for (size_t quote = text.find('"', begin + 1); quote != kNowhere;
        quote = text.find('"', quote + 2)) {
-    if (quote + 1 == text.size() || text[quote + 1] != '"') return quote + 1;
+    if (quote + 1 < text.size() && text[quote + 1] == '"') continue;
+    const size_t next = separator == ' ' ? quote + 1 : text.find_first_not_of(' ', quote + 1);
+    const bool ends_cell =
+        next >= text.size() || text[next] == separator || text[next] == '\n' || text[next] == '\r';
+    return ends_cell ? quote + 1 : begin;
   }
-  return text.size() + 1;
+  return kNowhere;
 }
 
-/// Where the first record of `text` ends, or its size or more if it does not.
-size_t find_record_end(std::string_view text) {
+/// Where the first record of `text` ends. If that is not the whole rest of the file, its size
+/// stands for a record that may go on.
+size_t find_record_end(std::string_view text, char separator, bool is_whole) {
+  size_t line_end = 0;
   for (size_t from = 0; from < text.size();) {
-    std::string_view line = text.substr(0, text.find('\n', from));
-    line = line.substr(0, line.find('\r', from));
-    const size_t quote = line.find('"', from);
-    if (quote == std::string_view::npos) return line.size();
+    if (from >= line_end) {
+      const std::string_view line = text.substr(0, text.find('\n', from));
+      line_end = std::min(line.find('\r', from), line.size());
+    }
+    const size_t quote = text.substr(0, line_end).find('"', from);
+    if (quote == kNowhere) return line_end;
     // A quote inside a cell, as in 5", opens nothing.
-    const bool opens =
-        quote == 0 || std::string_view(",;\t ").find(text[quote - 1]) != std::string_view::npos;
-    from = opens ? skip_quoted(text, quote) : quote + 1;
+    const size_t before =
+        separator == ' ' || quote == 0 ? quote - 1 : text.find_last_not_of(' ', quote - 1);
+    const bool opens = before == kNowhere || text[before] == separator;
+    const size_t end = opens ? skip_quoted(text, quote, separator) : quote;
+    if (end == kNowhere && !is_whole) break;
+    from = end == kNowhere || end == quote ? quote + 1 : end;
   }
   return text.size();
 }
@@ -48,8 +62,10 @@ size_t find_record_end(std::string_view text) {
 bool Records::read_record() {
   for (int64_t n_wanted = 1 << 16;; n_wanted *= 4) {
     const std::string_view rest = std::string_view(buffer_).substr(next_.offset - buffer_offset_);
-    const size_t end = find_record_end(rest);
-    if (end + 1 < rest.size() || next_.offset + std::ssize(rest) >= file_.size()) {
+    size_t end = find_record_end(rest, dialect_.separator, false);
+    const bool is_last = end + 1 >= rest.size() && next_.offset + std::ssize(rest) >= file_.size();
+    if (is_last) end = find_record_end(rest, dialect_.separator, true);
+    if (is_last || end + 1 < rest.size()) {
       position_ = next_;
       text_ = rest.substr(0, end);
       next_.offset += static_cast<int64_t>(
@@ -59,7 +75,8 @@ bool Records::read_record() {
       return !rest.empty();
     }
     if (std::ssize(rest) > kMostRecordBytes)
-      refuse("line {} of {} is longer than 256 MB", next_.line, file_.path().string());
+      refuse("line {} of {} is longer than 256 MB, or has a quote that is not closed", next_.line,
+             file_.path().string());
     buffer_ = file_.text_at(next_.offset, std::max(n_wanted, 4 * std::ssize(rest)));
     buffer_offset_ = next_.offset;
   }
@@ -67,7 +84,9 @@ bool Records::read_record() {
 
 bool Records::next() {
   while (read_record()) {
-    if (text_.find_first_not_of(" \t,;") != std::string_view::npos) return true;
+    if (text_.find_first_not_of(" \t,;|") != kNowhere &&
+        !(dialect_.has_comments && is_comment(text_)))
+      return true;
   }
   return false;
 }
@@ -78,12 +97,14 @@ CellViews Dialect::split(std::string_view record) const {
   if (separator == ' ') record = trimmed(record);
   for (size_t begin = 0; begin <= record.size();) {
     while (begin < record.size() && record[begin] == ' ') ++begin;
-    const bool is_quoted = begin < record.size() && record[begin] == '"';
-    size_t end = is_quoted ? std::min(skip_quoted(record, begin), record.size()) : begin;
+    size_t end = begin < record.size() && record[begin] == '"'
+                     ? skip_quoted(record, begin, separator)
+                     : begin;
+    const bool is_quoted = end != begin && end != kNowhere;
+    if (!is_quoted) end = begin;
     while (end < record.size() && record[end] != separator) ++end;
     std::string_view cell = trimmed(record.substr(begin, end - begin));
-    if (is_quoted && cell.size() > 1 && cell.back() == '"')
-      cell = trimmed(cell.substr(1, cell.size() - 2));
+    if (is_quoted) cell = trimmed(cell.substr(1, cell.size() - 2));
     cells.push_back(cell);
     begin = end + 1;
   }
@@ -138,6 +159,13 @@ std::optional<double> Dialect::number(std::string_view cell) const {
 
 std::string cell_text(std::string_view cell) {
   return boost::replace_all_copy(std::string(cell), "\"\"", "\"");
+}
+
+bool is_comment(std::string_view record) { return record == "#" || record.starts_with("# "); }
+
+std::optional<double> any_number(std::string_view cell) {
+  const std::optional<double> number = Dialect{',', false, true}.number(cell);
+  return number ? number : Dialect{',', true, true}.number(cell);
 }
 
 bool is_grouped(std::string_view text, char sign) {

@@ -23,10 +23,13 @@ bool Exchange::vote(bool wants_to_stop) {
   return setup_.world.all().max(wants_to_stop ? 1 : 0) == 1;
 }
 
-Batch Exchange::broadcast(int64_t step) {
+Batch Exchange::read(int64_t step) {
+  return setup_.is_leader() && !positions(step).empty() ? reader_.take(step) : setup_.examples;
+}
+
+Batch Exchange::broadcast(int64_t step, const Batch& source) {
   const int64_t n_rows = positions(step).size();
   if (n_rows == 0) return {};
-  const Batch source = setup_.is_leader() ? reader_.take(step) : setup_.examples;
   const auto timed = times_.measure(Phase::kBroadcast);
   return source.map([&](const at::Tensor& rows) {
     at::Tensor tensor = setup_.is_leader() ? upload(rows, setup_.device)
@@ -46,7 +49,7 @@ Tensors Exchange::join_boundary(const Tensors& pieces) {
   });
 }
 
-void Exchange::save_samples(int64_t step, int64_t round, int64_t round_length,
+void Exchange::save_samples(int64_t step, int64_t part, int64_t round, int64_t round_length,
                             const at::Tensor& kept) {
   const World& world = setup_.world;
   if (!world.is_root()) return send(world.all(), 0, kept);
@@ -56,7 +59,7 @@ void Exchange::save_samples(int64_t step, int64_t round, int64_t round_length,
     const Range samples =
         setup_.grid.samples(rank, setup_.settings.samples).piece(round, round_length);
     recorder_->write_samples(
-        rows, samples,
+        rows, part, samples,
         rank == 0 ? kept.cpu()
                   : receive(world.all(), rank, {rows.size(), samples.size(), kept.size(2)},
                             kept.scalar_type()));
@@ -115,7 +118,7 @@ void Exchange::gather(int64_t step, const Batch& batch, Share& share) {
     }
   }
   if (!world.is_root()) return;
-  recorder_->write(positions(step), finished);
+  recorder_->write(positions(step), share.rows.part, finished);
   for (int other = 1; other < setup_.grid.n_row_groups && !positions(step, other).empty();
        ++other) {
     Arrays arrays = finished;
@@ -125,9 +128,9 @@ void Exchange::gather(int64_t step, const Batch& batch, Share& share) {
                            with_rows(positions(step, other).size(), array.rows.sizes().slice(1)),
                            array.rows.scalar_type());
     }
-    recorder_->write(positions(step, other), std::move(arrays));
+    recorder_->write(positions(step, other), share.rows.part, std::move(arrays));
   }
-  recorder_->end_step();
+  if (share.rows.part + 1 == setup_.plan.parts.size()) recorder_->end_step();
 }
 
 }  // namespace dropcast

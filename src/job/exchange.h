@@ -29,12 +29,15 @@ class Exchange {
 
   /// Whether any rank wants to stop.
   bool vote(bool wants_to_stop);
-  /// The leader reads the group's batch and broadcasts it to the devices.
-  Batch broadcast(int64_t step);
+  /// The group's batch on its leader, and else only the shapes. It is not collective.
+  Batch read(int64_t step);
+  /// Brings what `read` gave to the group's devices.
+  Batch broadcast(int64_t step, const Batch& source);
   /// Joins the ranks' equal pieces of the boundary values.
   Tensors join_boundary(const Tensors& pieces);
   /// Brings one round of each rank's samples, [rows, samples, n], to rank 0.
-  void save_samples(int64_t step, int64_t round, int64_t round_length, const at::Tensor& kept);
+  void save_samples(int64_t step, int64_t part, int64_t round, int64_t round_length,
+                    const at::Tensor& kept);
   /// Merges the group's statistics in rank order, and brings the finished rows to rank 0.
   void gather(int64_t step, const Batch& batch, Share& share);
 

@@ -58,6 +58,7 @@ bool run_job(const World& world, const Settings& settings, const std::atomic<boo
   world.together([&] {
     if (world.is_root()) recorder.emplace(setup, times.phases);
   });
+  if (recorder) say(setup, fmt::format("dropcast: {}\n", recorder->files().size_text()));
   times.start_up_s = start_up.seconds();
 
   const Stopwatch steps;
@@ -74,6 +75,10 @@ bool run_job(const World& world, const Settings& settings, const std::atomic<boo
   world.together([&] {
     if (recorder) recorder->close();
   });
+  world.together([&] {
+    if (outcome.bad_image.empty()) return;
+    refuse("{}. The rows before it are saved: mend it, and give --resume", outcome.bad_image);
+  });
   times.steps_s = steps.seconds();
   if (!outcome.is_complete) {
     say(setup, "dropcast: stopped on request. Run it again with --resume to continue\n");
@@ -82,7 +87,7 @@ bool run_job(const World& world, const Settings& settings, const std::atomic<boo
   setup.rounding.merge(merge_over_ranks(world.all(), outcome.rounding));
   const Json ranks = describe_ranks(setup, outcome, times.phases);
   world.together([&] {
-    if (recorder) say(setup, closing_text(publish_results(setup, recorder->store(), ranks, times)));
+    if (recorder) say(setup, closing_text(publish_results(setup, *recorder, ranks, times)));
   });
   return true;
 }

@@ -1,5 +1,7 @@
 #include "job/settings.h"
 
+#include <set>
+
 #include "random/augment.h"
 #include "support/errors.h"
 
@@ -154,6 +156,7 @@ Json result_settings(const Settings& settings) {
           {"samples", settings.samples},
           {"seed", settings.seed},
           {"save_samples", settings.save_samples},
+          {"keep", std::set(settings.keep.begin(), settings.keep.end())},
           {"sampler", settings.sampler},
           {"block_size", settings.block_size},
           {"tolerance", optional_json(settings.tolerance)},

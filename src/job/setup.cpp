@@ -96,7 +96,6 @@ Setup::Setup(const World& ranks, Settings given)
   });
   examples = Batch::of(broadcast_with_shapes(world.all(), examples.tensors()));
   file.reset();
-  world.together([&] { describe_statistics(); });
   find_start(model_digest);
   // A resumed run goes on without the rewrites that the audit has turned off.
   const Json before = Json::parse(
@@ -167,51 +166,70 @@ void Setup::prepare_dataset() {
 
 void Setup::describe_statistics() {
   std::vector<ModelOutput> all = model.outputs;
+  part_task_.reset();
+  if (plan.parts.divides_rows()) {
+    all[0].row_shape[0] = plan.parts.length;
+    Analysis of_part = model;
+    of_part.outputs = all;
+    part_task_ = make_task(settings, of_part);
+  }
   all.insert(all.end(), model.added_outputs.begin(), model.added_outputs.end());
   const Tensors outputs = collect(all, [](const ModelOutput& output) {
     return at::ones(with_rows(1, with_rows(1, output.row_shape)), output.dtype);
   });
-  example_features = task->features(outputs, take_rows(examples.labels, {0, 1}));
+  example_features = part_task().features(outputs, take_rows(examples.labels, {0, 1}));
   stopping = {settings.block_size,      settings.tolerance,
               task->n_judged(),         task->judges_probabilities(),
               tallies_blocks(settings), collect(model.sites, &Site::rate)};
+}
+
+void Setup::check_resumable() const {
+  Json before = folder->previous().at("identity");
+  // Images that the run has not reached may change, as a damaged one must.
+  const auto is_same = [&](const char* key) {
+    return before.value(key, Json()) == identity.get().at(key);
+  };
+  if (!folder->is_finished() && is_same("input but for images") &&
+      folder->previous().value("images_done", Json()) ==
+          dataset->images_digest(folder->n_rows_done()))
+    before.erase("input");
+  if (!before.contains("keep")) before["keep"] = Json::array();
+  for (const std::string file : {"model", "input", "linked input", "list of class names"}) {
+    if (!before.contains(file) || before.at(file) == identity.get().at(file)) continue;
+    refuse(
+        "can't resume {}: the {} has changed since that run began. Use the same files, or "
+        "--overwrite to start again",
+        settings.out.string(), file);
+  }
+  // All sites are wanted either way. A file saved in eval mode needs it said.
+  if (before.at("sites").empty() && identity.get().at("sites") == Json{"*"}) before.erase("sites");
+  // A run in float32, as all were by default in release 0.1, stays so under auto.
+  if (before.at("precision") == "fp32" && settings.precision == "auto") before.erase("precision");
+  if (const std::string changed = first_difference(before, identity.get()); !changed.empty()) {
+    refuse(
+        "can't resume {}: the setting {} has changed since that run began. Use the same "
+        "settings, or --overwrite to start again",
+        settings.out.string(), changed);
+  }
 }
 
 void Setup::find_start(const std::string& model_digest) {
   world.together([&] {
     if (!world.is_root()) return;
     identity = std::async(std::launch::async, [this, model_digest] {
-      const auto [named, linked] = dataset->digests();
+      const Digests digests = dataset->digests();
       Json result = {
           {"model", model_digest},
-          {"input", named},
-          {"linked input", linked},
+          {"input", digests.named},
+          {"input but for images", digests.but_for_images},
+          {"linked input", digests.linked},
           {"list of class names", digest_of(fmt::to_string(fmt::join(names.classes, "\n")))}};
       if (!settings.task.questions.empty())
         result["questions"] = File::read(settings.task.questions, "questions").digest();
       result.update(result_settings(settings));
       return Json::parse(json_text(result));
     });
-    if (folder->previous().is_null()) return;
-    Json before = folder->previous().at("identity");
-    for (const std::string file : {"model", "input", "linked input", "list of class names"}) {
-      if (!before.contains(file) || before.at(file) == identity.get().at(file)) continue;
-      refuse(
-          "can't resume {}: the {} has changed since that run began. Use the same files, or "
-          "--overwrite to start again",
-          settings.out.string(), file);
-    }
-    // All sites are wanted either way. A file saved in eval mode needs it said.
-    if (before.at("sites").empty() && identity.get().at("sites") == Json{"*"})
-      before.erase("sites");
-    // A run in float32, as all were by default in release 0.1, stays so under auto.
-    if (before.at("precision") == "fp32" && settings.precision == "auto") before.erase("precision");
-    if (const std::string changed = first_difference(before, identity.get()); !changed.empty()) {
-      refuse(
-          "can't resume {}: the setting {} has changed since that run began. Use the same "
-          "settings, or --overwrite to start again",
-          settings.out.string(), changed);
-    }
+    if (!folder->previous().is_null()) check_resumable();
   });
   is_finished = world.all().max(folder && folder->is_finished() ? 1 : 0) == 1;
   rows.begin = world.all().max(folder ? folder->n_rows_done() : 0);

@@ -40,7 +40,7 @@ struct Setup {
   Analysis model;
   std::unique_ptr<Task> task;
   StoppingRule stopping;
-  /// What the task makes of one row and one sample, for shapes and dtypes.
+  /// What `part_task` makes of one row and one sample, for shapes and dtypes.
   Features example_features;
   Kernels kernels;  ///< Those that all ranks have.
   /// What takes the plain path on a GPU for want of a kernel, and why.
@@ -58,6 +58,8 @@ struct Setup {
   Range rows;  ///< The positions that are left to do.
   bool is_finished = false;
 
+  /// The task on what a tile gives: whole rows, or one of the plan's parts of them.
+  const Task& part_task() const { return part_task_ ? *part_task_ : *task; }
   bool saves_samples() const { return settings.save_samples || settings.augment.saves_inputs; }
   int n_workers() const;
   bool is_leader() const { return group.rank() == 0; }
@@ -86,6 +88,9 @@ struct Setup {
   void choose_sizes();
   std::string audit_first_rows() const;
   void find_start(const std::string& model_digest);
+  void check_resumable() const;
+
+  std::unique_ptr<Task> part_task_;
 };
 
 }  // namespace dropcast

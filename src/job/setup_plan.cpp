@@ -41,7 +41,12 @@ void Setup::plan_with(Rewrites rewrites) {
                         task->ignores_padding(),
                         precision.arithmetic(),
                         kernels};
+    // A tolerance stops a row as a whole.
+    request.may_divide_rows =
+        (settings.task.name == "raw" || settings.task.name == "classification") &&
+        !settings.tolerance;
     plan = make_plan(model, request);
+    describe_statistics();
     choose_sizes();
     if (!settings.no_audit) fault = audit_first_rows();
     if (!fault.empty() || is_float32(plan.arithmetic)) return;
@@ -56,7 +61,7 @@ void Setup::plan_with(Rewrites rewrites) {
   world.together([&] {
     if (sampling.tiling.replayed_items == 0) return;
     const Batch first = examples.map([&](const at::Tensor& tensor) { return tensor.to(device); });
-    if (!can_replay(plan, *task, first.inputs, first.labels, make_auditor().tolerance()))
+    if (!can_replay(plan, part_task(), first.inputs, first.labels, make_auditor().tolerance()))
       sampling.tiling.replayed_items = 0;
   });
 }
@@ -141,14 +146,16 @@ AuditSchedule Setup::audit_schedule() const {
 // A plan that fails here has failed where the file's graph has run.
 std::string Setup::audit_first_rows() const {
   const Batch first = examples.map([&](const at::Tensor& tensor) {
-    return take_rows(tensor, Range{0, 2}.overlap({0, tensor.size(0)})).to(device);
+    return take_rows(tensor,
+                     Range{0, plan.parts.divides_rows() ? 1 : 2}.overlap({0, tensor.size(0)}))
+        .to(device);
   });
   const int64_t n_rows = first.row_ids.size(0);
   const Range drawn{0, std::min<int64_t>(sampling.tiling.tile_samples, 2)};
   const auto tap = std::make_shared<Tap>(Tap{drawn.end - 1, std::vector<Tensors>(n_rows)});
   SamplerOptions options = sampling;
   options.tiling.replayed_items = 0;
-  Sampler sampler(plan, *task, options);
+  Sampler sampler(plan, part_task(), options);
   try {
     sampler.run_sampled({sampler.run_shared(first.inputs), first.row_ids, first.labels,
                          options.tiling.trims ? plan.trimming->lengths(first.inputs) : at::Tensor(),

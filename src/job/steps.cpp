@@ -19,7 +19,7 @@ class Steps {
       : setup_(setup),
         wants_to_stop_(wants_to_stop),
         times_(times),
-        sampler_(setup.plan, *setup.task, sampler_options()),
+        sampler_(setup.plan, setup.part_task(), sampler_options()),
         exchange_(setup, recorder, times),
         auditor_(setup.make_auditor()),
         trail_(setup.audit_schedule()),
@@ -38,29 +38,22 @@ class Steps {
       const std::optional<Arrival> arrival = wait(arriving);
       if (!arrival) break;
       arriving = broadcast(step + 1);
-      if (exchange_.positions(step).empty()) {
-        wait(leaving);
-        leaving = in_lane([this, step, arrival] { audit(step, *arrival, nullptr); });
-        continue;
-      }
-      Fence begun(setup_.device);
-      Share share = compute(step, *arrival);
-      Fence ended(setup_.device);
-      wait(leaving);
-      leaving = hand_over([this, step, arrival, share = std::move(share), begun = std::move(begun),
-                           ended = std::move(ended)]() mutable {
-        if (!setup_.device.is_cpu()) gpu_s_ += begun.seconds_until(ended);
-        audit(step, *arrival, &share);
-        if (mismatch_.empty()) exchange_.gather(step, arrival->batch, share);
-      });
+      std::optional<SharedRows> rows;
+      for (int64_t part = 0; part < setup_.plan.parts.size(); ++part)
+        leaving = take_part(step, part, *arrival, rows, leaving);
     }
     wait(leaving);
     leaving = in_lane([this] { check_held_rows(); });
     wait(leaving);
     // What this thread measured there is only the time to queue the work.
     if (!setup_.device.is_cpu()) times_.set(Phase::kCompute, gpu_s_);
-    return {step == exchange_.n_steps(), shrunk_,   sampler_.n_replayed_tiles(),
-            auditor_.totals(),           rounding_, mismatch_};
+    return {step == exchange_.n_steps(),
+            shrunk_,
+            sampler_.n_replayed_tiles(),
+            auditor_.totals(),
+            rounding_,
+            mismatch_,
+            bad_image_};
   }
 
  private:
@@ -70,6 +63,26 @@ class Steps {
     at::Tensor lengths;
     AuditTrail::Choice audited;
   };
+
+  /// Computes a part of the step's rows, and hands it to the lane once the last one has left.
+  /// `rows` is kept from part to part.
+  std::future<void> take_part(int64_t step, int64_t part, const Arrival& arrival,
+                              std::optional<SharedRows>& rows, std::future<void>& leaving) {
+    if (exchange_.positions(step).empty()) {
+      wait(leaving);
+      return in_lane([this, step, part, arrival] { audit(step, part, arrival, nullptr); });
+    }
+    Fence begun(setup_.device);
+    Share share = compute(step, part, arrival, rows);
+    Fence ended(setup_.device);
+    wait(leaving);
+    return hand_over([this, step, part, arrival, share = std::move(share), begun = std::move(begun),
+                      ended = std::move(ended)]() mutable {
+      if (!setup_.device.is_cpu()) gpu_s_ += begun.seconds_until(ended);
+      audit(step, part, arrival, &share);
+      if (mismatch_.empty()) exchange_.gather(step, arrival.batch, share);
+    });
+  }
 
   SamplerOptions sampler_options() {
     SamplerOptions options = setup_.sampling;
@@ -121,12 +134,24 @@ class Steps {
     });
   }
 
+  /// A run can resume after an image is mended, so it stops in good order, and keeps its rows.
+  Batch read(int64_t step) {
+    try {
+      return exchange_.read(step);
+    } catch (const InputError& error) {
+      if (!setup_.dataset->has_images() || (step == 0 && setup_.rows.begin == 0)) throw;
+      bad_image_ = error.what();
+      return {};
+    }
+  }
+
   /// Gives nothing if the job is to stop.
   std::future<std::optional<Arrival>> broadcast(int64_t step) {
     return in_lane([this, step]() -> std::optional<Arrival> {
-      if (step == exchange_.n_steps() || !mismatch_.empty() || exchange_.vote(wants_to_stop_))
-        return std::nullopt;
-      Arrival arrival{exchange_.broadcast(step)};
+      if (step == exchange_.n_steps() || !mismatch_.empty()) return std::nullopt;
+      const Batch source = read(step);
+      if (exchange_.vote(wants_to_stop_ || !bad_image_.empty())) return std::nullopt;
+      Arrival arrival{exchange_.broadcast(step, source)};
       const Tensors& inputs = arrival.batch.inputs;
       if (setup_.sampling.tiling.trims && !inputs.empty())
         arrival.lengths = setup_.plan.trimming->lengths(inputs);
@@ -141,11 +166,12 @@ class Steps {
 
   /// In the lane, and collective like the next one. It comes before the step's rows are written.
   /// `share` is null on a rank that has no rows in this step.
-  void audit(int64_t step, const Arrival& arrival, Share* share) {
+  void audit(int64_t step, int64_t part, const Arrival& arrival, Share* share) {
     if (!is_float32(setup_.plan.arithmetic) && mismatch_.empty()) {
       mismatch_ = first_nonempty(
           setup_.world.all(), share != nullptr ? judge_rounding(step, arrival.batch, *share) : "");
     }
+    if (part + 1 < setup_.plan.parts.size()) return;
     {
       const auto timed = times_.measure(Phase::kAudit);
       trail_.hold(arrival.audited, arrival.batch.inputs, arrival.batch.row_ids);
@@ -161,7 +187,7 @@ class Steps {
       return setup_.precision.overflow();
     const Range positions = exchange_.positions(step);
     for (const int64_t position : gauged_.pick(positions)) {
-      const bool is_done = position < setup_.examples.row_ids.numel();
+      const bool is_done = position < setup_.examples.row_ids.numel() || share.rows.part > 0;
       if (is_done || position / gauged_.stride % setup_.group.size() != setup_.group.rank())
         continue;
       const Range row = Range{position, position + 1}.from(positions.begin);
@@ -192,13 +218,12 @@ class Steps {
   SharedRows run_shared(const Arrival& arrival) {
     const Batch& batch = arrival.batch;
     const at::Tensor& slots = arrival.audited.slots;
-    const std::shared_ptr<Tap>& tap = arrival.audited.tap;
     const auto compute = [&](const Tensors& inputs) {
       const auto timed = times_.measure(Phase::kCompute);
       return sampler_.run_shared(inputs);
     };
     if (!setup_.sampling.tiling.divides_shared)
-      return {compute(batch.inputs), batch.row_ids, batch.labels, arrival.lengths, slots, tap};
+      return {compute(batch.inputs), batch.row_ids, batch.labels, arrival.lengths, slots};
     const Range all{0, batch.row_ids.size(0)};
     const int64_t length = ceil_div(all.end, setup_.group.size());
     Range mine = all.piece(setup_.group.rank(), length);
@@ -207,14 +232,20 @@ class Steps {
         hand_over([this, pieces = pad_rows(compute(take_rows(batch.inputs, mine)), length)] {
           return exchange_.join_boundary(pieces);
         });
-    return {take_rows(wait(joined), all), batch.row_ids, batch.labels, {}, slots, tap};
+    return {take_rows(wait(joined), all), batch.row_ids, batch.labels, {}, slots};
   }
 
   /// If the model fails, this looks for a row on which it fails alone.
-  Share compute(int64_t step, const Arrival& arrival) {
+  Share compute(int64_t step, int64_t part, const Arrival& arrival,
+                std::optional<SharedRows>& rows) {
     const Batch& batch = arrival.batch;
     try {
-      return sample(step, run_shared(arrival));
+      if (!rows) rows = run_shared(arrival);
+      if (!rows->tail_inputs && setup_.plan.parts.divides_rows())
+        rows->tail_inputs = std::make_shared<TailInputs>();
+      rows->part = part;
+      rows->tap = part == arrival.audited.part ? arrival.audited.tap : nullptr;
+      return sample(step, *rows);
     } catch (const InputError&) {
       for (int64_t row = 0; row < batch.row_ids.size(0) && setup_.device.is_cpu(); ++row) {
         const Batch one = Batch::of(take_rows(batch.tensors(), {row, row + 1}));
@@ -232,7 +263,7 @@ class Steps {
 
   Share sample(int64_t step, const SharedRows& rows) {
     Share share{Tally(sampler_, rows, setup_.stopping), {}, rows};
-    if (setup_.saves_samples()) sample_and_save(step, rows.size(), share.tally);
+    if (setup_.saves_samples()) sample_and_save(step, rows.part, rows.size(), share.tally);
     const auto timed = times_.measure(Phase::kCompute);
     if (!setup_.saves_samples()) share.tally.draw(setup_.samples());
     // The last rank's share of the samples is the smallest.
@@ -241,8 +272,8 @@ class Steps {
     return share;
   }
 
-  void sample_and_save(int64_t step, int64_t n_rows, Tally& tally) {
-    const int64_t n_values = count_saved(*setup_.task);
+  void sample_and_save(int64_t step, int64_t part, int64_t n_rows, Tally& tally) {
+    const int64_t n_values = count_saved(setup_.part_task());
     const StoppingRule& rule = setup_.stopping;
     const Tiling& tiling = setup_.sampling.tiling;
     const int64_t length = whole_units(kRoundBytes / 4 / n_values / tiling.batch_rows,
@@ -262,7 +293,7 @@ class Steps {
         tally.draw(samples, kept);
       }
       wait(saving);
-      saving = hand_over([=, this] { exchange_.save_samples(step, round, length, kept); });
+      saving = hand_over([=, this] { exchange_.save_samples(step, part, round, length, kept); });
     }
     wait(saving);
   }
@@ -274,12 +305,13 @@ class Steps {
   double gpu_s_ = 0;
   Sampler sampler_;
   Exchange exchange_;
-  // These five are the lane's.
+  // These six are the lane's.
   Auditor auditor_;
   AuditTrail trail_;
   AuditSchedule gauged_;
   Rounding rounding_;
   std::string mismatch_;
+  std::string bad_image_;
   Workers lane_;
 };
 

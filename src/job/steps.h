@@ -16,6 +16,8 @@ struct Outcome {
   Rounding rounding;
   /// What the audit has found, on any rank. The steps then have stopped, and no row can be trusted.
   std::string mismatch;
+  /// The message for an image that this rank could not read. The steps have stopped before it.
+  std::string bad_image;
 };
 
 /// Collective. Takes the remaining rows through the job's four steps, until `wants_to_stop` is set

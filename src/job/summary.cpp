@@ -41,6 +41,7 @@ Json describe_work(const Setup& setup) {
                {"shared_flops_per_row", setup.model.dense_flops.first},
                {"sampled_flops_per_row", setup.model.dense_flops.second}};
   if (!setup.model.runs_alone.empty()) work["runs_alone_because_of"] = setup.model.runs_alone;
+  if (setup.plan.parts.divides_rows()) work["part_tokens"] = setup.plan.parts.length;
   if (!setup.device.is_cpu()) work["plain_paths"] = list_plain_paths(setup);
   work.update(describe_tiles(setup.sampling.tiling));
   return work;
@@ -68,9 +69,9 @@ Json describe_audit(const Setup& setup, const Json& ranks) {
   return json;
 }
 
-void list_uncertain_rows(const Setup& setup, ArrayStore& store, Json& summary) {
+void list_uncertain_rows(const Setup& setup, const SetArrays& main, Json& summary) {
   const TaskSettings& settings = setup.settings.task;
-  const SetArrays main{store, ""};
+  ArrayStore& store = main.store;
   const std::string score = settings.rank_by.empty() ? setup.task->scores()[0] : settings.rank_by;
   const Shape ranked = find_most_uncertain(*setup.task, main, score,
                                            std::max(settings.most_uncertain, kReportedRows));
@@ -131,18 +132,22 @@ Json describe_ranks(const Setup& setup, const Outcome& outcome, const PhaseTimes
                  [](const std::string& text) { return Json::parse(text); });
 }
 
-Json publish_results(const Setup& setup, ArrayStore& store, const Json& ranks,
+Json publish_results(const Setup& setup, const Recorder& recorder, const Json& ranks,
                      const RunTimes& times) {
   const Stopwatch watch;
+  ArrayStore& store = recorder.store();
+  const auto keeps = std::bind_front(&ResultFiles::keeps, &recorder.files());
+  const SetArrays main{store, "", recorder.files().stored_columns()};
   std::vector<Site> sites = setup.model.sites;
   std::erase_if(sites, [](const Site& site) { return !site.is_on(); });
   Json summary = {{"format_version", kFormatVersion},
                   {"rows", setup.dataset->main().n_rows()},
                   {"resumed_from_row", setup.rows.begin}};
   // A task whose predictions are not its rows replaces the table, and lists its own uncertain ones.
-  write_table(store.folder() / "predictions.csv", *setup.task, {store, ""}, setup.names);
-  summary.update(evaluate(*setup.task, store));
-  if (!summary.contains("most_uncertain")) list_uncertain_rows(setup, store, summary);
+  if (keeps("predictions.csv"))
+    write_table(store.folder() / "predictions.csv", *setup.task, main, setup.names);
+  summary.update(evaluate(*setup.task, main));
+  if (!summary.contains("most_uncertain")) list_uncertain_rows(setup, main, summary);
   summary.update({{"settings", all_settings(setup.settings)},
                   {"versions", describe_versions()},
                   {"model_format", setup.model_format},
@@ -162,7 +167,7 @@ Json publish_results(const Setup& setup, ArrayStore& store, const Json& ranks,
   summary["seconds"] = {
       {"start_up", times.start_up_s}, {"steps", times.steps_s}, {"metrics", watch.seconds()}};
   write_report(Json::parse(json_text(summary)), store);
-  setup.folder->publish(summary);
+  setup.folder->publish(summary, keeps);
   return summary;
 }
 

@@ -17,7 +17,7 @@ std::vector<std::string> list_plain_paths(const Setup& setup);
 Json describe_ranks(const Setup& setup, const Outcome& outcome, const PhaseTimes& times);
 /// On rank 0, once every row is stored: works out the metrics, writes the files for people, and
 /// publishes the results. Returns the summary.
-Json publish_results(const Setup& setup, ArrayStore& store, const Json& ranks,
+Json publish_results(const Setup& setup, const Recorder& recorder, const Json& ranks,
                      const RunTimes& times);
 
 /// A few lines for the end of a run.

@@ -41,6 +41,11 @@ Tensors Plan::run(const Tensors& inputs, Tile tile) const {
   return sampled.run(shared.run(inputs, rows), tile);
 }
 
+Tensors Plan::run_tail(Tensors sampled_outputs, int64_t part, const Tile& tile) const {
+  if (!parts.divides_rows()) return sampled_outputs;
+  return tail.run({sampled_outputs[0].narrow(1, parts.first_token(part), parts.length)}, tile);
+}
+
 Plan make_plan(const Analysis& analysis, PlanRequest request) {
   if (request.rewrites == Rewrites::kNone || !analysis.runs_alone.empty())
     return plan_without_rewrites(analysis);
@@ -49,6 +54,14 @@ Plan make_plan(const Analysis& analysis, PlanRequest request) {
   plan.arithmetic = request.arithmetic;
   plan.fuses_statistics = request.kernels.has(Kernel::kStatistics);
   Graph graph = analysis.graph;
+  Cost tail_cost;
+  if (auto cut = request.may_divide_rows ? cut_tail(graph) : std::nullopt) {
+    graph = observed("cut_tail", std::move(cut->body));
+    plan.parts = cut->parts;
+    plan.tail = Program(renumber(lower(observed("cut_tail", cut->tail), request)));
+    tail_cost = estimate_cost(cut->tail);
+    request.has_last_layers = false;
+  }
   if (request.rewrites == Rewrites::kAll) {
     if (auto trimmed = trim_padding(graph, request.ignores_padding)) {
       graph = observed("trim_padding", std::move(trimmed->graph));
@@ -63,12 +76,15 @@ Plan make_plan(const Analysis& analysis, PlanRequest request) {
   plan.shared_cost = estimate_cost(parts.shared);
   plan.sampled_cost = estimate_cost(parts.sampled);
   plan.sampled = Program(renumber(lower(observed("split", parts.sampled), request)));
-  request.has_last_layers = std::ranges::none_of(
+  request.has_last_layers &= std::ranges::none_of(
       parts.sampled.nodes, [](const Node& node) { return family_of(node) == Family::kProduct; });
   plan.shared = Program(renumber(lower(observed("split", parts.shared), request)));
   if (request.kernels.has(Kernel::kChains))
     plan.plain_sites = find_plain_sites(plan.sampled.graph(), request);
-  plan.sampled_cost.peak_bytes = estimate_cost(plan.sampled.graph()).peak_bytes;
+  plan.sampled_cost.peak_bytes =
+      std::max(estimate_cost(plan.sampled.graph()).peak_bytes, tail_cost.peak_bytes);
+  plan.sampled_cost.flops += tail_cost.flops * static_cast<double>(plan.parts.size());
+  plan.sampled_cost.weight_bytes += tail_cost.weight_bytes;
   plan.shares_work_in_tile = std::ranges::any_of(plan.sampled.graph().nodes, [](const Node& node) {
     return node.is_any(
         {"dropcast::masked_linear", "dropcast::channel_mix", "dropcast::mix_channels"});

@@ -6,6 +6,7 @@
 #include "plan/analysis.h"
 #include "plan/cost.h"
 #include "plan/request.h"
+#include "plan/tail.h"
 
 namespace dropcast {
 
@@ -17,6 +18,9 @@ struct Plan {
   Program sampled;
   Cost shared_cost;
   Cost sampled_cost;
+  /// If they divide the rows, `tail` makes each part's output from that of `sampled`.
+  Parts parts;
+  Program tail;
   std::optional<Trimming> trimming;
   Arithmetic arithmetic = Arithmetic::kFloat;
   bool fuses_statistics = false;  ///< The measure may use its kernel.
@@ -27,7 +31,9 @@ struct Plan {
   bool shares_work_in_tile = false;  ///< So a tile should have many samples of a row.
 
   int64_t full_length() const { return trimming ? trimming->full_length : 0; }
-  /// Both parts in turn, at the full length.
+  /// The outputs for one of the `parts`, given those of `sampled`.
+  Tensors run_tail(Tensors sampled_outputs, int64_t part, const Tile& tile) const;
+  /// The shared and the sampled part in turn, at the full length.
   Tensors run(const Tensors& inputs, Tile tile) const;
 };
 

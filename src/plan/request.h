@@ -57,7 +57,8 @@ struct PlanRequest {
   int64_t n_samples = 1;         ///< Per row on this rank, to weigh the rewrites by.
   bool ignores_padding = false;  ///< As `Task` says.
   Arithmetic arithmetic = Arithmetic::kFloat;
-  Kernels kernels;  ///< Those that have passed their checks.
+  Kernels kernels;               ///< Those that have passed their checks.
+  bool may_divide_rows = false;  ///< The job can take a row's tokens in parts.
   /// For one part of a split graph: whether it has the model's last layers.
   bool has_last_layers = true;
 };

@@ -9,7 +9,6 @@ namespace fs = std::filesystem;
 
 const fs::path kSummary = "summary.json";
 const fs::path kCheckpoint = "checkpoint.json";
-const fs::path kLock = "lock";
 
 Json read_record(const fs::path& path) {
   const File file = File::read(path, "result");
@@ -37,6 +36,11 @@ std::vector<fs::path> listed_files(const fs::path& summary) {
   return names;
 }
 
+/// Release 0.1 left a file of the prefix's own name, which goes with the rest.
+bool is_claim(const fs::path& name) {
+  return name.filename().string().starts_with(std::string(Claim::kPrefix) + ".");
+}
+
 std::vector<fs::path> names_in(const fs::path& folder) {
   std::vector<fs::path> names;
   for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
@@ -54,7 +58,11 @@ Folder::Folder(const Settings& settings)
   if (was_there_ && !fs::is_directory(path_))
     refuse("--out {} is a file, not a folder", path_.string());
   if (was_there_ && !fs::exists(partial_)) check_contents(settings);
-  claim();
+  std::error_code error;
+  fs::create_directories(partial_, error);
+  if (error) refuse("can't write to the output folder {}: {}", path_.string(), error.message());
+  constexpr double kMostPatienceSeconds = 20;
+  claim_.emplace(partial_, std::min(settings.timeout_s, kMostPatienceSeconds));
   if (fs::exists(partial_ / kSummary)) finish_publishing();
   check_contents(settings);
   if (!settings.resume) return;
@@ -67,23 +75,19 @@ Folder::Folder(const Settings& settings)
 
 Folder::~Folder() {
   std::error_code ignored;
-  if (fs::exists(partial_ / kCheckpoint, ignored) || fs::exists(partial_ / kSummary, ignored))
+  if (!claim_->holds() || fs::exists(partial_ / kCheckpoint, ignored) ||
+      fs::exists(partial_ / kSummary, ignored))
     return;
-  fs::remove_all(partial_, ignored);
-  lock_.reset();  // On NFS, a folder can't go while one of its files is open.
+  for (const auto& entry : fs::directory_iterator(partial_, ignored)) {
+    if (!is_claim(entry.path())) fs::remove_all(entry.path(), ignored);
+  }
+  claim_.reset();
   fs::remove(partial_, ignored);
   if (!was_there_ && fs::is_empty(path_, ignored)) fs::remove(path_, ignored);
 }
 
-void Folder::claim() {
-  std::error_code error;
-  fs::create_directories(partial_, error);
-  if (error) refuse("can't write to the output folder {}: {}", path_.string(), error.message());
-  lock_.emplace(File::update(partial_ / kLock));
-  if (!lock_->try_lock() || !fs::exists(partial_ / kLock)) {
-    refuse("another dropcast job is writing to {}. Wait for it, or choose another --out",
-           path_.string());
-  }
+void Folder::check_claim() const {
+  if (!claim_->holds()) fail("another dropcast job has taken over {}", path_.string());
 }
 
 void Folder::check_contents(const Settings& settings) const {
@@ -112,7 +116,8 @@ void Folder::check_contents(const Settings& settings) const {
 std::vector<fs::path> Folder::new_files() const {
   std::vector<fs::path> names = names_in(partial_);
   std::erase_if(names, [](const fs::path& name) {
-    return name == kLock || name == kCheckpoint || name.extension() == ".new";
+    return name.string().starts_with(Claim::kPrefix) || name == kCheckpoint ||
+           name.extension() == ".new";
   });
   return names;
 }
@@ -131,30 +136,30 @@ void Folder::check_free(const std::vector<fs::path>& names) const {
 }
 
 ArrayStore& Folder::open_store() {
-  check_free({kSummary, "predictions.csv", "report.html"});
   if (!previous_.is_null()) return store_;
   fs::remove(partial_ / kCheckpoint);
   for (const fs::path& name : names_in(partial_)) {
-    if (name != kLock) fs::remove_all(partial_ / name);
+    if (!is_claim(name)) fs::remove_all(partial_ / name);
   }
   return store_;
 }
 
-void Folder::checkpoint(const Json& identity, int64_t n_rows, const Json& mismatches,
-                        const Json& precision) {
+void Folder::checkpoint(const Json& record) {
   store_.sync();
-  write_atomically(partial_ / kCheckpoint, json_text({{"format_version", kFormatVersion},
-                                                      {"rows_done", n_rows},
-                                                      {"mismatches", mismatches},
-                                                      {"precision", precision},
-                                                      {"identity", identity}}));
+  check_claim();
+  Json all = {{"format_version", kFormatVersion}};
+  all.update(record);
+  write_atomically(partial_ / kCheckpoint, json_text(all));
 }
 
-void Folder::publish(Json& summary) {
+void Folder::publish(Json& summary, const std::function<bool(const std::string&)>& keeps) {
   store_.sync();
-  check_new_files();
-  check_free({kSummary});
-  summary["files"] = new_files();
+  check_claim();
+  std::vector<fs::path> names = new_files();
+  std::erase_if(names, std::not_fn(keeps));
+  summary["files"] = names;
+  names.push_back(kSummary);
+  check_free(names);
   write_atomically(partial_ / kSummary, json_text(summary));
   finish_publishing();
 }

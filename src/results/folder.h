@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "data/array_store.h"
+#include "results/claim.h"
 #include "tasks/task.h"
 
 namespace dropcast {
@@ -37,25 +38,24 @@ class Folder {
 
   /// Where the run writes. Drops what an earlier run left there, unless that is being resumed.
   ArrayStore& open_store();
-  /// Refuses if a file that the run has begun would replace one that no earlier summary lists.
-  void check_new_files() const { check_free(new_files()); }
-  /// Makes the first `n_rows` durable, and records that they are.
-  void checkpoint(const Json& identity, int64_t n_rows, const Json& mismatches,
-                  const Json& precision);
-  /// Adds the list of files to the summary, and makes the results whole.
-  void publish(Json& summary);
+  /// Refuses if one of these would replace a file that no earlier summary lists.
+  void check_free(const std::vector<std::filesystem::path>& names) const;
+  /// Throws if another job has taken the folder, as it may from one that was frozen.
+  void check_claim() const;
+  /// Makes the rows that are done durable, and then the record that says which they are.
+  void checkpoint(const Json& record);
+  /// Adds the list of files to the summary, and makes the results whole. The others are dropped.
+  void publish(Json& summary, const std::function<bool(const std::string&)>& keeps);
 
  private:
-  void claim();
   void check_contents(const Settings& settings) const;
   std::vector<std::filesystem::path> new_files() const;
-  void check_free(const std::vector<std::filesystem::path>& names) const;
   void finish_publishing();
 
   std::filesystem::path path_;
   std::filesystem::path partial_;
   bool was_there_;
-  std::optional<File> lock_;
+  std::optional<Claim> claim_;
   ArrayStore store_;
   Json previous_;
 };

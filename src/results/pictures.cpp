@@ -12,8 +12,6 @@
 namespace dropcast {
 namespace {
 
-const std::string kThumbnails = "most_uncertain_pictures";
-
 /// uint8 [height, width, 3], or undefined for a row that is no image.
 at::Tensor to_thumbnail(at::Tensor row) {
   constexpr double kMostPixels = 112;

@@ -73,7 +73,7 @@ void write_table(const std::filesystem::path& path, const Task& task, const SetA
     file.write_at(n_written, text.data(), std::ssize(text));
     n_written += std::ssize(text);
   };
-  if (positions.empty()) for_each_chunk(set["mean"], write);
+  if (positions.empty()) set.for_each_chunk(write);
   for (const int64_t position : positions) write({position, position + 1});
   file.sync();
 }

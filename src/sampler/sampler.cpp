@@ -84,7 +84,14 @@ Tensors Sampler::share_in_pieces(const Tensors& inputs) const {
 }
 
 Tensors Sampler::measure_tile(const SharedRows& rows, const Tile& tile, int64_t n_saved) const {
-  Tensors outputs = plan_.sampled.run(rows.boundary, tile);
+  const auto run_first = [&] { return plan_.sampled.run(rows.boundary, tile)[0]; };
+  Tensors outputs = plan_.run_tail(
+      rows.tail_inputs ? Tensors{rows.tail_inputs->get(
+                             {rows.ids.storage_offset(), tile.n_rows, tile.first_sample,
+                              tile.n_samples, tile.is_plain ? 1 : 0},
+                             run_first)}
+                       : plan_.sampled.run(rows.boundary, tile),
+      rows.part, tile);
   if (trims()) outputs = plan_.trimming->restore(std::move(outputs));
   for (at::Tensor& output : outputs) output = output.unflatten(0, {tile.n_rows, tile.n_samples});
   Tensors results;

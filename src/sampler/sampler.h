@@ -5,6 +5,7 @@
 #include "plan/plan.h"
 #include "sampler/moments.h"
 #include "sampler/replays.h"
+#include "sampler/tail_inputs.h"
 #include "sampler/tiling.h"
 
 namespace dropcast {
@@ -46,6 +47,9 @@ struct SharedRows {
   at::Tensor slots;
   std::shared_ptr<Tap> tap;
   int64_t length = 0;  ///< With trimming, that of `boundary`.
+  /// Of the plan's `parts`. The rows are then only ever taken in ranges, and never picked.
+  int64_t part = 0;
+  std::shared_ptr<TailInputs> tail_inputs;
 
   int64_t size() const { return ids.size(0); }
   SharedRows take(Range rows) const {
@@ -55,7 +59,9 @@ struct SharedRows {
             take_rows(lengths, rows),
             take_rows(slots, rows),
             tap,
-            length};
+            length,
+            part,
+            tail_inputs};
   }
   /// `positions` are on the host.
   SharedRows pick(const at::Tensor& positions) const {

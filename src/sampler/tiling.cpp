@@ -95,7 +95,8 @@ Tiling choose_tiling(const Plan& plan, const Workload& work) {
   Tiling tiling;
   const int64_t n_items = items_per_run(plan.sampled_cost, work);
   // One counter serves a block of samples, so a smaller tile wastes draws.
-  const bool fits_block = plan.sampled_cost.peak_bytes * kBlockSamples <= 64 * kMiB;
+  const bool fits_block =
+      !plan.parts.divides_rows() && plan.sampled_cost.peak_bytes * kBlockSamples <= 64 * kMiB;
   int64_t block = fits_block || n_items >= kBlockSamples ? kBlockSamples : 1;
   if (plan.shares_work_in_tile && plan.sampled_cost.peak_bytes <= kMiB) block = 64;
   tiling.tile_samples = plan.takes_one_sample ? 1 : even_piece(work.run_samples, n_items, block);
@@ -103,7 +104,7 @@ Tiling choose_tiling(const Plan& plan, const Workload& work) {
   tiling.shared_rows = items_per_run(plan.shared_cost, work);
   tiling.divides_shared = should_divide(plan, work);
   tiling.trims = plan.trimming && !tiling.divides_shared;
-  if (work.gpu_bytes > 0 && plan.rewrites == Rewrites::kAll)
+  if (work.gpu_bytes > 0 && plan.rewrites == Rewrites::kAll && !plan.parts.divides_rows())
     tiling.replayed_items = launch_bound_items(plan, work);
   const int n_dividing = tiling.divides_shared ? work.group_size : 1;
   const int64_t most_rows = rows_per_step(plan, work, n_dividing, tiling.trims);

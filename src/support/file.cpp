@@ -113,14 +113,6 @@ void File::sync() const {
   if (::fsync(descriptor_) != 0) fail_to("write");
 }
 
-bool File::try_lock() const {
-  struct flock whole{};
-  whole.l_type = F_WRLCK;
-  if (::fcntl(descriptor_, F_OFD_SETLK, &whole) == 0) return true;
-  if (errno == EAGAIN || errno == EACCES) return false;
-  fail_to("lock");
-}
-
 std::string File::digest() const {
   constexpr int64_t kPieceBytes = 1 << 18;
   std::vector<char> piece(kPieceBytes);

@@ -38,8 +38,6 @@ class File {
   void sync() const;
   /// Has the system begin to write these bytes to the disk. Only `sync` reports errors.
   void start_syncing(int64_t offset, int64_t n_bytes) const;
-  /// Takes a lock that ends with this object or its process. False if another process holds it.
-  bool try_lock() const;
   /// Refuses if the file has been written to since `read` opened it.
   void check_unchanged() const;
   /// A 128-bit hash of the content, in hexadecimal.

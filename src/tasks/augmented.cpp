@@ -22,6 +22,13 @@ class Augmented final : public Task {
     return inner_->check_labels(labels, row_ids);
   }
   std::vector<std::string> scored_arrays() const override { return inner_->scored_arrays(); }
+  std::vector<std::string> arrays_read(bool is_scored) const override {
+    return inner_->arrays_read(is_scored);
+  }
+  std::vector<std::string> calibrated_arrays() const override {
+    return inner_->calibrated_arrays();
+  }
+  std::vector<std::string> other_files() const override { return inner_->other_files(); }
   Columns columns(const SetArrays& set, Range rows) const override {
     return inner_->columns(set, rows);
   }

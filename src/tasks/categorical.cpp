@@ -90,6 +90,16 @@ class Categorical final : public Task {
 
   std::vector<std::string> scored_arrays() const override { return {"mean"}; }
 
+  std::vector<std::string> arrays_read(bool is_scored) const override {
+    if (is_scored) return {"may_flip", "mean"};
+    return {"may_flip"};
+  }
+
+  std::vector<std::string> calibrated_arrays() const override {
+    if (classes_.unit_shape.empty()) return {"calibrated_mean", "conformal_sets"};
+    return {"calibrated_mean"};
+  }
+
   Columns columns(const SetArrays& set, Range rows) const override {
     Columns columns;
     const at::Tensor p = classes_.classes_last(set.read("mean", rows));

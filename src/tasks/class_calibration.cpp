@@ -42,9 +42,11 @@ double scale_temperature(const Classes& classes, const SetArrays& main) {
   const double inverse = fit_inverse_temperature(classes, main.with_prefix(kCalibrationPrefix));
   main.store.create("calibrated_mean", main["mean"].shape(), at::kFloat);
   for_each_chunk(main["mean"], [&](Range rows) {
-    const at::Tensor logs = safe_log(classes.classes_last(main.read("mean", rows)));
-    main.store.write("calibrated_mean", rows.begin,
-                     classes.from_classes_last(at::softmax(logs * inverse, -1)));
+    const at::Tensor p = classes.classes_last(main.read("mean", rows)).contiguous();
+    for (const at::Tensor& piece :
+         p.view({-1, classes.n_classes}).split(ceil_div(kValuesAtOnce, classes.n_classes)))
+      piece.copy_(at::softmax(safe_log(piece) * inverse, -1));
+    main.store.write("calibrated_mean", rows.begin, classes.from_classes_last(p));
   });
   return 1 / inverse;
 }

@@ -116,11 +116,17 @@ void Classes::for_each_labelled(
     const Source& mean, const Source& labels,
     const std::function<void(const at::Tensor&, const at::Tensor&)>& visit) const {
   for_each_chunk(mean, [&](Range rows) {
-    const at::Tensor all = labels.read(rows).flatten().to(at::kLong);
-    const at::Tensor probabilities = classes_last(mean.read(rows)).reshape({-1, n_classes});
-    const at::Tensor kept = (all >= 0).nonzero().flatten();
-    if (kept.numel() == all.numel()) return visit(probabilities, all);
-    if (kept.numel() > 0) visit(probabilities.index_select(0, kept), all.index_select(0, kept));
+    const int64_t n_at_once = ceil_div(kValuesAtOnce, n_classes);
+    const Tensors truths = labels.read(rows).flatten().to(at::kLong).split(n_at_once);
+    const Tensors pieces = classes_last(mean.read(rows)).reshape({-1, n_classes}).split(n_at_once);
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      const at::Tensor kept = (truths[i] >= 0).nonzero().flatten();
+      if (kept.numel() == truths[i].numel()) {
+        visit(pieces[i], truths[i]);
+      } else if (kept.numel() > 0) {
+        visit(pieces[i].index_select(0, kept), truths[i].index_select(0, kept));
+      }
+    }
   });
 }
 

@@ -8,12 +8,23 @@
 namespace dropcast {
 namespace {
 
+Columns task_columns(const Task& task, const SetArrays& set, Range rows) {
+  if (set.stored_columns.empty()) return task.columns(set, rows);
+  Columns columns;
+  for (const Column& column : set.stored_columns) {
+    if (!set.has(kColumnPrefix + column.name)) continue;
+    columns.push_back(column);
+    columns.back().values = set.read(kColumnPrefix + column.name, rows);
+  }
+  return columns;
+}
+
 Json score_ood(const Task& task, const SetArrays& main) {
   std::map<std::string, std::vector<Ranked>> scores;
   for (const SetArrays& set : {main, main.with_prefix(kOodPrefix)}) {
-    for_each_chunk(set["mean"], [&](Range rows) {
+    set.for_each_chunk([&](Range rows) {
       const at::Tensor is_out = at::full({rows.size()}, set.prefix.empty() ? 0 : 1);
-      for (const Column& column : task.columns(set, rows)) {
+      for (const Column& column : task_columns(task, set, rows)) {
         if (column.direction == 0) continue;
         append_ranked(scores[column.name], column.values * column.direction, is_out);
       }
@@ -37,8 +48,7 @@ std::pair<double, double> mean_and_largest(const Source& source) {
 
 }  // namespace
 
-Json evaluate(const Task& task, ArrayStore& store) {
-  const SetArrays main{store, ""};
+Json evaluate(const Task& task, const SetArrays& main) {
   Json summary = {{"metrics", Json::object()}};
   if (main.has("labels")) {
     summary.update(task.score(main, main["labels"]));
@@ -57,7 +67,7 @@ Json evaluate(const Task& task, ArrayStore& store) {
 }
 
 Columns read_columns(const Task& task, const SetArrays& set, Range rows) {
-  Columns columns = task.columns(set, rows);
+  Columns columns = task_columns(task, set, rows);
   columns.push_back({"standard_error", set.read("standard_error", rows)});
   if (set.has("n_samples")) columns.push_back({"n_samples", set.read("n_samples", rows)});
   return columns;
@@ -67,8 +77,8 @@ Shape find_most_uncertain(const Task& task, const SetArrays& set, const std::str
                           int64_t n) {
   // The top of the heap is the most certain row kept so far, the later one of a tie.
   std::priority_queue<std::pair<double, int64_t>> kept;
-  for_each_chunk(set["mean"], [&](Range rows) {
-    const Columns columns = task.columns(set, rows);
+  set.for_each_chunk([&](Range rows) {
+    const Columns columns = task_columns(task, set, rows);
     const Column& column = *std::ranges::find(columns, score, &Column::name);
     const at::Tensor certainty = column.values.to(at::kDouble) * -column.direction;
     const auto values = certainty.accessor<double, 1>();

@@ -6,7 +6,7 @@ namespace dropcast {
 
 /// Everything that the summary says about the predictions. It reads the stored arrays alone, so
 /// neither the rank count nor a resume can change it.
-Json evaluate(const Task& task, ArrayStore& store);
+Json evaluate(const Task& task, const SetArrays& main);
 
 /// The task's columns, then the standard error.
 Columns read_columns(const Task& task, const SetArrays& set, Range rows);

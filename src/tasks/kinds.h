@@ -18,7 +18,12 @@ std::unique_ptr<Task> make_augmented(std::unique_ptr<Task> inner, const Analysis
 
 /// [rows, ...] as float64 [rows], by the mean over each row.
 inline at::Tensor row_means(const at::Tensor& rows) {
-  return rows.reshape({rows.size(0), -1}).mean(1, false, at::kDouble);
+  const at::Tensor flat = rows.reshape({rows.size(0), -1});
+  if (flat.size(1) <= kValuesAtOnce) return flat.mean(1, false, at::kDouble);
+  at::Tensor sums = at::zeros({flat.size(0)}, at::kDouble);
+  for (const at::Tensor& piece : flat.split(kValuesAtOnce, 1))
+    sums += piece.sum(1, false, at::kDouble);
+  return sums / flat.size(1);
 }
 
 /// Appends `name`, or `name_0`, `name_1`, ..., unless a row has too many values for a table.

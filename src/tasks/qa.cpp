@@ -91,6 +91,11 @@ class QuestionAnswering final : public Task {
             {"window_scores", scores.to(at::kFloat)}};
   }
 
+  std::vector<std::string> arrays_read(bool /*is_scored*/) const override {
+    return {"span", "window_scores"};
+  }
+  std::vector<std::string> other_files() const override { return {"predictions.json"}; }
+
   Columns columns(const SetArrays& set, Range rows) const override {
     return {{"confidence", set.read("window_scores", rows).select(1, kConfidence), -1}};
   }

@@ -87,6 +87,15 @@ class Regression final : public Task {
     return {"mean", "label_quantile", "log_likelihood"};
   }
 
+  std::vector<std::string> arrays_read(bool is_scored) const override {
+    if (!is_scored) return {};
+    return {"mean", "variance", "aleatoric_variance", "label_quantile", "log_likelihood"};
+  }
+
+  std::vector<std::string> calibrated_arrays() const override {
+    return {"conformal_lower", "conformal_upper"};
+  }
+
   Columns columns(const SetArrays& set, Range rows) const override {
     Columns columns;
     add_value_columns(columns, "mean", set.read("mean", rows));

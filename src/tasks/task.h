@@ -19,6 +19,9 @@ using Json = nlohmann::ordered_json;
 /// Before its log is taken, a probability is raised to this, the smallest normal float.
 constexpr float kLeastProbability = std::numeric_limits<float>::min();
 
+/// Of a large row, this many are taken in float64 at once.
+constexpr int64_t kValuesAtOnce = 1 << 20;
+
 /// The report shows this many of the least certain rows.
 constexpr int64_t kReportedRows = 24;
 
@@ -43,13 +46,22 @@ using Columns = std::vector<Column>;
 struct SetArrays {
   ArrayStore& store;
   std::string prefix;
+  /// Without values: the columns that are stored, where the arrays that they come from may not be.
+  Columns stored_columns;
 
   bool has(const std::string& name) const { return store.has(prefix + name); }
   const Source& operator[](const std::string& name) const { return store[prefix + name]; }
   at::Tensor read(const std::string& name, Range rows) const { return (*this)[name].read(rows); }
-  SetArrays with_prefix(const std::string& other) const { return {store, other}; }
+  SetArrays with_prefix(const std::string& other) const { return {store, other, stored_columns}; }
   int64_t n_rows() const { return (*this)["rows"].n_rows(); }
+  /// Visits all rows in ranges whose columns take bounded memory.
+  void for_each_chunk(const std::function<void(Range)>& visit) const {
+    dropcast::for_each_chunk((*this)[stored_columns.empty() ? "mean" : "rows"], visit);
+  }
 };
+
+/// A stored column has this before its name.
+inline const std::string kColumnPrefix = "column.";
 
 /// The arrays of the pass without dropout have this before their names.
 inline const std::string kPlainPrefix = "plain_";
@@ -77,6 +89,13 @@ class Task : public Measure {
   virtual Arrays finish(const Estimate& estimate, const Batch& batch) const = 0;
   /// Those of them that `score` needs, which are all that is stored of the plain pass.
   virtual std::vector<std::string> scored_arrays() const { return {}; }
+
+  /// Those of them that `conclude` reads, and if the set `is_scored` or calibrated, `score` too.
+  virtual std::vector<std::string> arrays_read(bool /*is_scored*/) const { return {}; }
+  /// What `conclude` stores if there is a calibration set. None is larger than the mean.
+  virtual std::vector<std::string> calibrated_arrays() const { return {}; }
+  /// The files that it always writes.
+  virtual std::vector<std::string> other_files() const { return {}; }
 
   virtual Columns columns(const SetArrays& set, Range rows) const = 0;
   /// The columns that score uncertainty. The first ranks rows by default.

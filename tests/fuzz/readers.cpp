@@ -23,16 +23,17 @@ void allow_refusal(const Read& read) {
   }
 }
 
-/// An archive's checksums would stop nearly every change, so a graph is put into a fresh one.
-std::string with_graph(std::string_view graph) {
+/// An archive's checksums would stop nearly every change, so a graph or a pickle is put into a
+/// fresh one, beside the numbers that the seed has.
+std::string in_archive(const char* seed_path, const char* record, std::string_view content) {
   std::string archive;
-  caffe2::serialize::PyTorchStreamReader seed("model.pt2");
+  caffe2::serialize::PyTorchStreamReader seed(seed_path);
   caffe2::serialize::PyTorchStreamWriter writer([&](const void* bytes, size_t n_bytes) {
     archive.append(bytes == nullptr ? std::string(n_bytes, '\0')
                                     : std::string(static_cast<const char*>(bytes), n_bytes));
     return n_bytes;
   });
-  writer.writeRecord("models/model.json", graph.data(), graph.size());
+  writer.writeRecord(record, content.data(), content.size());
   for (const std::string& name : seed.getAllRecords()) {
     const auto [bytes, n_bytes] = seed.getRecord(name);
     if (name.starts_with("data/")) writer.writeRecord(name, bytes.get(), n_bytes);
@@ -41,18 +42,23 @@ std::string with_graph(std::string_view graph) {
   return archive;
 }
 
+std::string file_for(std::string_view bytes) {
+  if (bytes.starts_with("{\"")) return in_archive("model.pt2", "models/model.json", bytes);
+  if (bytes.starts_with('\x80')) return in_archive("tensors.pt", "data.pkl", bytes);
+  return std::string(bytes);
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   static const std::string path = fmt::format("/proc/self/fd/{}", ::memfd_create("input", 0));
-  const std::string_view bytes(data, size);
-  std::ofstream(path, std::ios::binary)
-      << (bytes.starts_with("{\"") ? with_graph(bytes) : std::string(bytes));
+  std::ofstream(path, std::ios::binary) << file_for({data, size});
   allow_refusal([&] {
     const auto source = dropcast::open_source(path, {"input", {}, "x"});
     if (c10::multiply_integers(source->row_shape()) > 1 << 20) return;
-    source->read({0, std::min<int64_t>(source->n_rows(), 3)});
+    const dropcast::Range rows{0, std::min<int64_t>(source->n_rows(), 3)};
+    source->read_into(rows, source->read(rows));
     source->row_names({source->n_rows() - 1, source->n_rows()});
   });
   allow_refusal([&] { dropcast::read_row_list(path, 100); });

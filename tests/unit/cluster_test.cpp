@@ -43,6 +43,12 @@ TEST(Placement, RefusesASharedGpuAndAGpuOnSomeRanksOnly) {
               refuses("rank 1 on two sees no GPU"));
 }
 
+TEST(Placement, AdvisesATaskForEachMigSlice) {
+  const Placement rank{"node", 0, Gpu{0, "bus", "uuid", "NVIDIA H100 MIG 1g.10gb"}};
+  EXPECT_THAT([&] { check_placements({rank, rank}, {}); },
+              testing::ThrowsMessage<InputError>(testing::HasSubstr("--gpus-per-task=1")));
+}
+
 TEST(Placement, DividesTheCoresThatRanksShare) {
   EXPECT_EQ(count_threads({"111111", "111111", "111111"}, 1), 2);
   EXPECT_EQ(count_threads({"111100", "000011"}, 0), 4);

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <set>
+
+#include "job/setup.h"
+
+namespace dropcast {
+
+/// The files that a job will write, known before it samples. With `--keep`, an array that only the
+/// metrics need is written too, and goes when they are done.
+class ResultFiles {
+ public:
+  /// Refuses a name in `--keep` that is no result of this job.
+  explicit ResultFiles(const Setup& setup);
+
+  /// Whether the array is written at all. The name has its set's prefix.
+  bool writes(const std::string& array) const { return written_.contains(array); }
+  /// Whether the file stays in the results.
+  bool keeps(const std::string& file) const { return !passing_.contains(file); }
+  /// Those that may stay.
+  const std::vector<std::filesystem::path>& names() const { return names_; }
+  /// Without values. Unless it is empty, these are stored as they come, since not all of the arrays
+  /// that they come from are.
+  const Columns& stored_columns() const { return columns_; }
+
+  /// "writing about 3.2 GB", for the rows that are left.
+  std::string size_text() const;
+  /// Refuses a disk that has less room than that.
+  void check_room() const;
+
+ private:
+  void add_sets(const Arrays& example);
+  void add_last_files(const Arrays& example);
+  void add(const std::string& name, double n_bytes, bool is_asked_for, bool is_needed);
+  bool is_named(const std::string& name);
+
+  const Setup& setup_;
+  std::vector<std::string> choices_;
+  std::set<std::string> written_;
+  std::set<std::string> passing_;
+  std::vector<std::filesystem::path> names_;
+  Columns columns_;
+  double kept_bytes_ = 0;
+  double passing_bytes_ = 0;
+};
+
+/// Whether a set has an array of that name, of those that `finish_rows` gives.
+bool is_of_set(const std::string& array, const SetSpan& span);
+
+/// Whether such an array has an axis of tokens, and so comes in parts where rows do.
+bool is_by_token(const std::string& array);
+
+/// The columns of those rows, from their arrays.
+Columns columns_from(const Task& task, const Arrays& arrays, const SetSpan& span);
+
+}  // namespace dropcast
