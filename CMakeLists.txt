@@ -57,6 +57,10 @@ add_library(dropcast_cli OBJECT src/cli/allocator.cpp src/cli/main.cpp src/cli/o
 target_link_libraries(dropcast_gpu PUBLIC dropcast_core)
 target_link_libraries(dropcast_cli PUBLIC dropcast_core Boost::program_options)
 
+foreach(target IN ITEMS dropcast_gpu dropcast_cli)
+  target_precompile_headers(${target} REUSE_FROM dropcast_core)
+endforeach()
+
 add_executable(dropcast_program)
 set_target_properties(dropcast_program PROPERTIES OUTPUT_NAME dropcast)
 target_link_libraries(dropcast_program PRIVATE dropcast_cli dropcast_core dropcast_gpu)

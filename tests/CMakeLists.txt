@@ -3,7 +3,7 @@ find_package(GTest REQUIRED CONFIG)
 # The verifier and the planted faults.
 file(GLOB check_sources CONFIGURE_DEPENDS checks/*.cpp)
 add_library(checks OBJECT ${check_sources})
-target_compile_options(checks PRIVATE -O0)
+target_precompile_headers(checks REUSE_FROM dropcast_core)
 target_link_libraries(checks PUBLIC dropcast_core)
 
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
@@ -28,7 +28,8 @@ else()
   find_package(Boost 1.74 REQUIRED CONFIG COMPONENTS context)
   file(GLOB mock_sources CONFIGURE_DEPENDS mock_gpu/*.cpp)
   add_library(mock_gpu OBJECT ${mock_sources})
-  target_compile_options(mock_gpu PRIVATE -O1)
+  target_compile_options(mock_gpu PRIVATE -O2)
+  target_precompile_headers(mock_gpu REUSE_FROM dropcast_core)
   set_source_files_properties(mock_gpu/threads.cpp PROPERTIES
     COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(mock_gpu PUBLIC dropcast_core Boost::context)

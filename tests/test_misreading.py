@@ -203,6 +203,19 @@ def test_a_blemish_in_a_jpeg_hides_no_missing_end(lab, read, refusal):
     assert "is corrupt" in refusal(path)
 
 
+def test_a_png_may_lack_its_end_but_no_pixel(lab, read, refusal):
+    pixels = np.random.default_rng(0).integers(256, size=(9, 8, 3), dtype="uint8")
+    Image.fromarray(pixels).save(path := lab.path(".png"), dpi=(72, 72))
+    content = path.read_bytes()
+    path.write_bytes(content[:-14])
+    assert_close(read(path)[0], pixels.transpose(2, 0, 1) / 255)
+    for damaged in (content[:-30], content.replace(b"pHYs\0", b"pHYs\1")):
+        path.write_bytes(damaged)
+        with pytest.raises(OSError):
+            Image.open(path).load()
+        assert "is corrupt" in refusal(path)
+
+
 @pytest.mark.parametrize(("before", "after"), [((10, 14), (35, 49)), ((128, 64), (48, 24))])
 def test_masks_are_resized_as_by_pil(lab, before, after):
     mask = Image.fromarray(np.random.default_rng(0).integers(3, size=before, dtype="uint8"))

@@ -94,10 +94,16 @@ at::Tensor decode_png(const EncodedImage& file, bool is_mask) {
   const auto destroy = c10::make_scope_exit([&] { png_destroy_read_struct(&png, &info, nullptr); });
   png_set_read_fn(png, &input, [](png_structp self, png_bytep data, size_t n_bytes) {
     auto& from = *static_cast<Input*>(png_get_io_ptr(self));
-    if (from.file.bytes.copy(reinterpret_cast<char*>(data), n_bytes, from.position) < n_bytes)
-      png_error(self, "it is cut short");
-    from.position += n_bytes;
+    std::fill_n(data, n_bytes, 0);
+    const size_t n_read =
+        from.file.bytes.copy(reinterpret_cast<char*>(data), n_bytes, from.position);
+    from.position += n_read;
+    if (n_read == n_bytes) return;
+    // Like PIL, it takes a file that has all its pixels, and ends within a checksum after them.
+    if ((png_get_io_state(self) & PNG_IO_CHUNK_CRC) == 0) png_error(self, "it is cut short");
+    png_set_crc_action(self, PNG_CRC_QUIET_USE, PNG_CRC_NO_CHANGE);
   });
+  png_set_crc_action(png, PNG_CRC_ERROR_QUIT, PNG_CRC_ERROR_QUIT);
   png_read_info(png, info);
   if (png_get_bit_depth(png, info) == 16 &&
       (is_mask || png_get_color_type(png, info) == PNG_COLOR_TYPE_GRAY)) {

@@ -18,10 +18,11 @@ printf '#include "%s"\n' "$root"/src/{support/{file,tensors}.cpp,data/*.cpp,mode
   -I "$root/src" -I "$root/include" -isystem "$prefix/include" -L "$prefix/lib" \
   -isystem "$prefix/include/torch/csrc/api/include" -Wl,-rpath,"$prefix/lib" \
   -DDROPCAST_HAS_HDF5 -Wl,--allow-shlib-undefined -ltorch_cpu -lc10 -lfmt -lzip -lpng -ljpeg -lutf8proc -lhdf5
+n_cores=$(nproc)
 export UCX_MEM_EVENTS=no OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:detect_container_overflow=0
 seconds=${1:-600}
 (($# > 1)) || set -- "$seconds" corpus/*
 # shellcheck disable=SC2016 # The inner shell expands these.
-basename -a "${@:2}" | xargs -P "$(nproc)" -n 1 sh -c \
+basename -a "${@:2}" | xargs -P "$n_cores" -n 1 sh -c \
   './fuzz "corpus/$1" -max_total_time="$0" -max_len=20000 -timeout=10 -rss_limit_mb=4096 -artifact_prefix="$1-" \
     2>"$1.log"; status=$?; echo "$1: $(tail -n 1 "$1.log")"; exit $status' "$seconds"
