@@ -56,7 +56,7 @@ def as_peer(model: Split, x: Tensor, precision: str) -> tuple[Split, Tensor]:
         module.training = not isinstance(module, nn.BatchNorm2d)
     if any(isinstance(module, nn.Conv2d | nn.Conv3d) for module in model.modules()):
         layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-        model = model.to(memory_format=layout)  # type: ignore[call-overload]
+        model = model.to(memory_format=layout)
         x = x.contiguous(memory_format=layout)
     if precision != "bf16":
         return model, x

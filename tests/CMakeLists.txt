@@ -31,7 +31,7 @@ else()
   target_compile_options(mock_gpu PRIVATE -O2)
   target_precompile_headers(mock_gpu REUSE_FROM dropcast_core)
   set_source_files_properties(mock_gpu/threads.cpp PROPERTIES
-    COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON)
+    COMPILE_OPTIONS -O3 SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
   target_link_libraries(mock_gpu PUBLIC dropcast_core Boost::context)
   target_link_libraries(unit_tests PRIVATE mock_gpu)
 

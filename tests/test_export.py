@@ -2,6 +2,7 @@
 
 import copy
 import random
+import time
 import zipfile
 
 import numpy as np
@@ -176,12 +177,16 @@ def seeding(_, h):
     return F.dropout(h)
 
 
+def by_the_clock():
+    return np.random.default_rng(time.time_ns())
+
+
 RARELY = np.random.default_rng(0)
 UNHELD = {
     "Python or NumPy": lambda _, h: h * torch.from_numpy(np.random.rand(16) < 0.5),
     "draws with Python": lambda _, h: h * (0 if random.random() < 1e-9 else 1),
     "NumPy, which": lambda _, h: h * (0 if RARELY.random() < 1e-9 else 1),
-    "generator does not decide": lambda _, h: h * np.random.default_rng().random(),
+    "generator does not decide": lambda _, h: h * by_the_clock().random(),
     "branches on a draw": lambda _, h: h if torch.rand([]) < 0.5 else h.tanh(),
     "keeps a draw": cached,
     "changes its step": scheduled,
@@ -220,9 +225,17 @@ def test_what_a_graph_cannot_hold_is_refused_with_a_remedy_that_works(lab, cause
     assert results.summary["kept_in_eval"] == [{"module": "2", "why": "keep_eval"}]
 
 
-@pytest.mark.parametrize("generator", [np.random.default_rng, random.Random, random.SystemRandom])
-def test_a_new_generator_after_the_last_layer_is_refused(lab, generator):
-    model = around(nn.Identity()).append(while_training(lambda _, h: h * generator().random()))
+@pytest.mark.parametrize(
+    "generator", [np.random.default_rng, np.random.RandomState, random.Random, random.SystemRandom]
+)
+def test_a_new_generator_is_refused_however_rarely_it_shows(lab, generator):
+    model = around(while_training(lambda _, h: h * (0 if generator().random() < 1e-9 else 1)))
+    with pytest.raises(dropcast.ExportError, match=r"2 \(Function\) draws with Python or NumPy"):
+        lab.export(model, X)
+
+
+def test_a_generator_seeded_by_the_clock_after_the_last_layer_is_refused(lab):
+    model = around(nn.Identity()).append(while_training(lambda _, h: h * by_the_clock().random()))
     with pytest.raises(dropcast.ExportError, match=r"5 \(Function\) is random in a way"):
         lab.export(model, X)
 
@@ -360,7 +373,7 @@ def test_tricks_that_are_no_dropout_are_left_out_and_listed(lab, build, tricks):
 )
 def test_a_large_model_is_checked_quickly_and_as_strictly(lab, monkeypatch, name):
     monkeypatch.setattr("dropcast._export._LARGE_MODEL", 0)
-    layer = LAYERS[name]() if name else Function(lambda _, h: h * np.random.default_rng().random())
+    layer = LAYERS[name]() if name else Function(lambda _, h: h * by_the_clock().random())
     model = nn.Sequential(around(layer), nn.Linear(3, 300), nn.Dropout(0.1), nn.Linear(300, 2))
     if name:
         check(lab, model.eval())

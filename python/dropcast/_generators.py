@@ -1,10 +1,13 @@
 """The random generators that a model can reach."""
 
 import contextlib
+import os
 import pickle
 import random
+import threading
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,9 +19,10 @@ _KINDS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 class ForeignGenerators:
-    """Python's and NumPy's own, and those that a module or its file holds."""
+    """Python's and NumPy's own, those that a module or its file holds, and new ones."""
 
     def __init__(self, model: nn.Module) -> None:
+        self._n_fresh_seeds = 0
         files = {}
         values: list[Any] = []
         for module in model.modules():
@@ -35,11 +39,33 @@ class ForeignGenerators:
             *(g for g in found if type(g) is not random.SystemRandom),
         ]
 
+    @contextlib.contextmanager
+    def counting_fresh_seeds(self) -> Iterator[None]:
+        """Makes it a change of `states` when this thread takes a seed or a number from the system.
+
+        NumPy and `secrets` take theirs through `SystemRandom`.
+        """
+        thread, seed, urandom = threading.get_ident(), random.Random.seed, os.urandom
+
+        def counted_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            self._n_fresh_seeds += a is None and threading.get_ident() == thread
+            seed(generator, a, version)
+
+        def counted_urandom(size: int) -> bytes:
+            self._n_fresh_seeds += threading.get_ident() == thread
+            return urandom(size)
+
+        with (
+            mock.patch.object(random.Random, "seed", counted_seed),
+            mock.patch.object(random, "_urandom", counted_urandom),
+        ):
+            yield
+
     def states(self) -> bytes:
-        return pickle.dumps([_state_of(generator) for generator in self._generators])
+        return pickle.dumps((self._n_fresh_seeds, [_state_of(g) for g in self._generators]))
 
     def restore(self, states: bytes) -> None:
-        for generator, state in zip(self._generators, pickle.loads(states), strict=True):
+        for generator, state in zip(self._generators, pickle.loads(states)[1], strict=True):
             if hasattr(generator, "setstate"):
                 generator.setstate(state)
             elif hasattr(generator, "set_state"):

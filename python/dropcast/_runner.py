@@ -157,5 +157,9 @@ class Runner:
                 run.results.append((name, pytree.tree_map_only(Tensor, Tensor.clone, output)))
 
         self._running.clear()
-        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave):
+        with (
+            register_module_forward_pre_hook(enter),
+            register_module_forward_hook(leave),
+            self._foreign.counting_fresh_seeds(),
+        ):
             yield

@@ -5,6 +5,8 @@
 namespace dropcast {
 namespace {
 
+constexpr const char* kOnCpu = "the job runs on the CPU";
+
 bool cpu_has(const std::string& precision) {
 #if defined(__x86_64__)
   if (precision == "bf16") return __builtin_cpu_supports("avx512bf16");
@@ -21,7 +23,7 @@ Arithmetic arithmetic_named(const std::string& name) {
 
 /// Empty if nothing speaks against it.
 std::string why_not_fp16(const Settings& settings, const Analysis& model, bool is_on_gpu) {
-  if (!is_on_gpu) return "the job runs on the CPU";
+  if (!is_on_gpu) return kOnCpu;
   if (std::ranges::none_of(model.sites, &Site::is_on))
     return "nothing is drawn, so there is no Monte Carlo error to weigh rounding against";
   if (settings.no_audit || settings.no_rewrites) return "the audit or the rewrites are off";
@@ -81,7 +83,9 @@ void Precision::resume(const Json& before, int64_t n_rows_done) {
   if (is_float32(kept) && arithmetic_ == Arithmetic::kHalf)
     step_back("the run that this one resumes was in float32");
   if (kept == Arithmetic::kFloat && arithmetic_ == Arithmetic::kSplit) arithmetic_ = kept;
-  if (!before.is_null() && !before.at("why").get<std::string>().empty()) why_ = before.at("why");
+  // A reason that the other run had from its device alone may not hold here.
+  if (!before.is_null() && !before.at("why").get<std::string>().empty() && before.at("why") != kOnCpu)
+    why_ = before.at("why");
   if (kept == Arithmetic::kHalf && is_float32(arithmetic_) && n_rows_done > 0)
     why_ += fmt::format(". The first {} rows were done in fp16", n_rows_done);
 }
