@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from gpu_workloads import WORKLOADS
 from harness import Function, assert_close
+from reference_masks import keep_masks
 
 
 def launches(mock, monkeypatch, *arguments):
@@ -212,3 +213,31 @@ def test_workers_read_a_batch_side_by_side(gpu, lab, dtype):
         assert_close(results[name], expected[name], 1e-3)
     x[77, 4000] = torch.nan
     assert "row 77 of" in gpu.refusal(path, x, "--workers", 3)
+
+
+@pytest.mark.parametrize("device", ["lab", "gpu"])
+def test_each_step_of_a_chain_is_pytorchs(request, device):
+    def steps(h):
+        layers = [F.relu6, F.hardtanh, F.hardsigmoid, F.hardswish, F.selu, F.celu, F.elu, F.silu]
+        return torch.stack(
+            [
+                *(layer(h) for layer in layers),
+                F.leaky_relu(h, 0.2),
+                F.gelu(h, approximate="tanh"),
+                F.rms_norm(h, [7]),
+                h.softmax(-1),
+                torch.sub(h.tanh(), h, alpha=3),
+                torch.add(h, h.sigmoid(), alpha=0.5),
+                h.clamp(-1, 2),
+                h / (h * h + 1),
+                (h.sign() * 41 / 41).floor(),
+            ],
+            1,
+        )
+
+    lab, x = request.getfixturevalue(device), 3 * torch.randn(2, 3, 7)
+    path = lab.export(Function(lambda m, x: steps(m.drop(x)), drop=nn.Dropout()), x)
+    results = lab.run(path, x, "--samples", 5, "--save-samples", "--precision", "fp32")
+    assert results.summary["work"]["rewrites"] == "all"
+    masks = torch.as_tensor(keep_masks(0, 0, 0.5, 5, range(2), (3, 7)))
+    assert_close(results.samples, torch.stack([steps(x * mask * 2) for mask in masks]), 1e-5)

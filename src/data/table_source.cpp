@@ -15,7 +15,7 @@ namespace {
 bool is_utf8(std::string_view text) {
   const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
   return std::ranges::all_of(text, [](char byte) { return (byte & 0x80) == 0; }) ||
-         utf8proc_decompose(bytes, std::ssize(text), nullptr, 0, {}) >= 0;
+         utf8proc_decompose(bytes, std::ssize(text), nullptr, 0, UTF8PROC_STABLE) >= 0;
 }
 
 class Table final : public Source {

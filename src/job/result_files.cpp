@@ -146,7 +146,7 @@ void ResultFiles::add_last_files(const Arrays& example) {
 }
 
 std::string ResultFiles::size_text() const {
-  const std::string text = "writing about " + bytes_text(kept_bytes_);
+  std::string text = "writing about " + bytes_text(kept_bytes_);
   if (passing_bytes_ == 0) return text;
   return fmt::format("{}, and {} more until the metrics are done", text,
                      bytes_text(passing_bytes_));

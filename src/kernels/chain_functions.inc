@@ -19,6 +19,8 @@ DROPCAST_CHAIN_INLINE void apply_function(const ChainStep& step, const Each& eac
   switch (step.kind) {
     case StepKind::kScale:
       return each([=](X x) { return x * a + b; });
+    case StepKind::kQuotient:
+      return each([=](X x) { return x / a; });
     case StepKind::kClamp:
       return each([=](X x) { return clamp(x, a, b); });
     case StepKind::kLeakyRelu:

@@ -95,6 +95,8 @@ struct ChainKernel {
     watch(step, places, y);
     if (step.kind == StepKind::kMultiply) {
       DROPCAST_EACH_VECTOR(v) DROPCAST_EACH(i) x[v][i] *= y[v][i];
+    } else if (step.kind == StepKind::kDivide) {
+      DROPCAST_EACH_VECTOR(v) DROPCAST_EACH(i) x[v][i] /= y[v][i];
     } else {
       // x starts as -0, to which a load adds.
       DROPCAST_EACH_VECTOR(v) DROPCAST_EACH(i) x[v][i] += step.a * y[v][i];
@@ -165,7 +167,7 @@ struct ChainKernel {
     }
     for (int index = 0; index < work.n_steps; ++index) {
       const ChainStep& step = work.steps[index];
-      if (step.kind <= StepKind::kMultiply) {
+      if (step.kind <= StepKind::kDivide) {
         combine(step, places, x);
       } else if (step.kind == StepKind::kStore) {
         watch(step, places, x);

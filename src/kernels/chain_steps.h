@@ -14,9 +14,11 @@ enum class StepKind : uint8_t {
   kLoad,      ///< The operand.
   kAdd,       ///< x + a * operand
   kMultiply,  ///< x * operand
+  kDivide,    ///< x / operand
   kStore,
   kMask,       ///< x * a + b where it is kept, and x * 0 + c elsewhere.
   kScale,      ///< x * a + b
+  kQuotient,   ///< x / a
   kClamp,      ///< From a to b.
   kLeakyRelu,  ///< With the slope a.
   kElu,        ///< x * b, or below zero a * expm1(x * c).

@@ -240,6 +240,8 @@ class Block {
       combine(step, from, to, [=](X x, X y) { return hn::MulAdd(y, factor, x); });
     } else if (step.kind == StepKind::kMultiply) {
       combine(step, from, to, [](X x, X y) { return x * y; });
+    } else if (step.kind == StepKind::kDivide) {
+      combine(step, from, to, [](X x, X y) { return x / y; });
     } else if (takes_lines(step.kind)) {
       each_line(from, to, to, false,
                 [=](const float* source, float* target, const float*, int64_t n, int64_t) {

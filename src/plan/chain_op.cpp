@@ -7,10 +7,10 @@
 namespace dropcast {
 namespace {
 
-constexpr std::array<std::string_view, 18> kStepNames = {
-    "load",    "add",        "multiply",   "store",      "mask",      "scale",
-    "clamp",   "leaky_relu", "elu",        "gelu",       "tanh_gelu", "silu",
-    "sigmoid", "tanh",       "hard_swish", "layer_norm", "rms_norm",  "softmax"};
+constexpr std::array<std::string_view, 20> kStepNames = {
+    "load",     "add",   "multiply",   "divide",     "store",    "mask",      "scale",
+    "quotient", "clamp", "leaky_relu", "elu",        "gelu",     "tanh_gelu", "silu",
+    "sigmoid",  "tanh",  "hard_swish", "layer_norm", "rms_norm", "softmax"};
 static_assert(kStepNames.size() == static_cast<size_t>(StepKind::kSoftmax) + 1);
 
 /// The arguments are the rows' axis and what comes before them there, the chain's axis, and then

@@ -50,12 +50,7 @@ MaybeSteps function_steps(const Graph& graph, const Node& node) {
   return {{clamping(first, node.is("clamp_min") ? INFINITY : numbers[1])}};
 }
 
-/// Whether float32 holds both the number and its inverse with all their digits.
-bool has_inverse(const at::Tensor& numbers) {
-  return ((numbers.abs() > 1e-30) & (numbers.abs() < 1e30)).all().item<bool>();
-}
-
-MaybeSteps arithmetic_steps(Graph& graph, const Node& node, ValueId x) {
+MaybeSteps arithmetic_steps(const Graph& graph, const Node& node, ValueId x) {
   const bool is_first = node.args[0].value == x;
   const Operand& other = node.args[is_first ? 1 : 0];
   const auto constant = number_of(graph, other);
@@ -64,12 +59,10 @@ MaybeSteps arithmetic_steps(Graph& graph, const Node& node, ValueId x) {
   if (node.is("mul"))
     return {{constant ? scaling(*constant) : PlannedStep{StepKind::kMultiply, other}}};
   if (node.is("div")) {
-    const at::Tensor divisor =
-        constant ? at::scalar_tensor(*constant, at::kDouble) : weight_of(graph, other);
-    if (!is_first || node.args.size() != 2 || !divisor.defined() || !has_inverse(divisor))
-      return std::nullopt;
-    if (constant) return {{scaling(1 / *constant)}};
-    return {{{StepKind::kMultiply, add_weight(graph, node.name, 1 / divisor.to(at::kFloat))}}};
+    if (!is_first || node.args.size() != 2) return std::nullopt;
+    // Multiplying by the inverse would not do: 41 times that of 41 is under 1, which a floor shows.
+    return {{constant ? PlannedStep{StepKind::kQuotient, {}, *constant}
+                      : PlannedStep{StepKind::kDivide, other}}};
   }
   const auto alpha = node.number_arg("alpha");
   if (!alpha) return std::nullopt;

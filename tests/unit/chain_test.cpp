@@ -18,6 +18,10 @@ at::Tensor take_in_aten(const Chain::Step& step, const at::Tensor& x, const at::
       return x + step.a * operand;
     case StepKind::kMultiply:
       return x * operand;
+    case StepKind::kDivide:
+      return x / operand;
+    case StepKind::kQuotient:
+      return x / step.a;
     case StepKind::kScale:
       return x * step.a + step.b;
     case StepKind::kClamp:
@@ -71,7 +75,7 @@ class RandomChain {
     const int64_t n_steps = chance.size(5);
     const int64_t masked = chance.size(n_steps + 1) - 1;
     for (int64_t i = 0; i < n_steps; ++i) {
-      const auto kind = static_cast<StepKind>(chance.size(has_lines ? 17 : 14));
+      const auto kind = static_cast<StepKind>(chance.size(has_lines ? 19 : 16));
       const bool is_free = kind != StepKind::kMask && chance.size(3) > 1;
       add(i == masked ? StepKind::kMask
           : is_free   ? kind
@@ -110,7 +114,7 @@ class RandomChain {
     const auto n_before = chance_.pick<int64_t>({0, 0, 1, 8});
     std::swap(shape[axis], shape.back());
     shape.back() += n_before;
-    step.operand = at::randn(shape)
+    step.operand = (step.kind == StepKind::kDivide ? at::rand(shape) + 1 : at::randn(shape))
                        .to(device_, dtype_of(any_format()))
                        .slice(-1, n_before)
                        .transpose(axis, -1);
@@ -121,7 +125,7 @@ class RandomChain {
   void add(StepKind kind) {
     Chain::Step step{kind, {}, takes_lines(kind) ? 0.1F : -0.5F, 0.75F, 1.5F};
     at::Tensor operand;
-    if (kind <= StepKind::kMultiply) give_operand(step, operand);
+    if (kind <= StepKind::kDivide) give_operand(step, operand);
     x_ = kind == StepKind::kMask ? apply_dropout(x_.clone(), chain_.stream, chain_.drop, tile_)
                                  : take_in_aten(step, x_, operand);
     if (kind == StepKind::kStore) {
