@@ -53,7 +53,8 @@ set_source_files_properties(${vector_sources} PROPERTIES
 
 # These are apart from the core, so that the tests can link a mock GPU to the same program.
 add_library(dropcast_gpu OBJECT ${gpu_sources})
-add_library(dropcast_cli OBJECT src/cli/allocator.cpp src/cli/main.cpp src/cli/options.cpp)
+file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.cpp)
+add_library(dropcast_cli OBJECT ${cli_sources})
 target_link_libraries(dropcast_gpu PUBLIC dropcast_core)
 target_link_libraries(dropcast_cli PUBLIC dropcast_core Boost::program_options)
 

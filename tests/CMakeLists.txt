@@ -43,7 +43,7 @@ else()
 endif()
 
 # For tests/many_models.py, which builds it.
-add_executable(many_jobs EXCLUDE_FROM_ALL many_jobs/main.cpp ../src/cli/options.cpp)
+add_executable(many_jobs EXCLUDE_FROM_ALL many_jobs/main.cpp ../src/cli/command.cpp)
 target_compile_options(many_jobs PRIVATE -O0)
 target_link_libraries(many_jobs PRIVATE dropcast_core dropcast_gpu checks Boost::program_options)
 set_target_properties(many_jobs PROPERTIES OUTPUT_NAME dropcast UNITY_BUILD OFF

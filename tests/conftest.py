@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 
@@ -41,6 +42,24 @@ def gpu(request, tmp_path_factory):
     if SHARES_GPU:
         return Lab(tmp_path_factory.mktemp("gpu"), PROGRAM)
     return request.getfixturevalue("mock")
+
+
+@pytest.fixture(scope="session")
+def clusters():
+    """By their number of ranks. They stay up, since a launch takes longer than a small job."""
+
+    @functools.cache
+    def cluster(ranks):
+        on_gpu = {"devices": [0] * ranks, "precision": "fp32"} if SHARES_GPU else {}
+        return stack.enter_context(dropcast.Cluster(ranks, quiet=True, **on_gpu))
+
+    with contextlib.ExitStack() as stack:
+        yield cluster
+
+
+@pytest.fixture
+def run(clusters):
+    return lambda *arguments, ranks=1, **options: clusters(ranks).run(*arguments, **options)
 
 
 @pytest.fixture(scope="session")

@@ -72,7 +72,7 @@ def test_the_commands_of_a_page(page, tmp_path, monkeypatch):
 
 
 def test_every_option_and_link_exists():
-    helps = [call(name, "--help").stdout for name in ("run", "inspect", "scaling")]
+    helps = [call(name, "--help").stdout for name in ("run", "inspect", "scaling", "compare")]
     helps += [
         (ROOT / name).read_text()
         for name in ("launch/setup.sh", "launch/dropcast-mpirun.in", "python/dropcast/qa.py")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from scipy import special, stats
+from scipy import optimize, special, stats
 from sklearn import metrics as sk
 
 from harness import Function, assert_close, mlp
@@ -86,3 +86,71 @@ def test_labels_of_the_wrong_shape_or_with_a_nan(lab):
     assert "row 0 of the labels is NaN" in lab.refusal(
         path, x, *TASK, "--labels", np.full((6, 2), np.nan)
     )
+
+
+def noisy_head():
+    def forward(m, x):
+        mean, log_variance = m.body(x).chunk(2, 1)
+        return {"features": x, "log_variance": log_variance, "mean": mean}
+
+    return Function(forward, body=mlp(n_outputs=4))
+
+
+def test_a_target_scale_gives_real_units(run):
+    model, x, y = noisy_head(), torch.randn(30, 12), torch.randn(30, 2).double()
+    means, deviations = np.array([1e6, -3]), np.array([0.01, 40])
+    options = {
+        "task": "regression",
+        "output": ["mean", "log_variance"],
+        "output_kind": "mean-log-variance",
+    }
+    scaled = run(model, x, labels=y, **options)
+    real = run(model, x, labels=y * deviations + means, target_scale=(means, deviations), **options)
+    assert_close((real.mean - means) / deviations, scaled.mean)
+    for name in ("variance", "aleatoric_variance"):
+        assert_close(real[name] / deviations**2, scaled[name])
+    assert_close(real.log_likelihood + np.log(deviations).sum(), scaled.log_likelihood)
+    table, deviation = real.to_pandas(), np.sqrt(real.variance + real.aleatoric_variance)[:, 1]
+    assert_close(table.deviation_1, deviation)
+    assert_close(
+        np.stack([table.lower_1, table.upper_1]),
+        stats.norm.interval(0.9, real.mean[:, 1], deviation),
+    )
+
+
+@pytest.mark.parametrize(
+    ("mean", "deviation", "warns"), [(0, 1, False), (150, 70, True), (0, 20, True), (5, 1, True)]
+)
+def test_labels_on_another_scale_get_a_message(run, capsys, mean, deviation, warns):
+    x = torch.randn(60, 1)
+    y = (x + 0.5 * torch.randn(60, 1)) * deviation + mean
+    results = run(torch.nn.Dropout(0.1), x, labels=y, task="regression")
+    assert (
+        ("--target-scale" in capsys.readouterr().err)
+        == ("another scale" in results.report)
+        == warns
+    )
+    again = run(
+        torch.nn.Dropout(0.1), x, labels=y, task="regression", target_scale=(mean, deviation)
+    )
+    assert "warnings" not in again.summary
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_fitted_noise_makes_the_calibration_labels_most_likely(run, ranks):
+    model, x = mlp(n_outputs=2), torch.randn(90, 12)
+    y = (model(x).detach() + 0.3 * torch.randn(90, 2)) * 10 + 5
+    options = {"task": "regression", "target_scale": (5, 10), "samples": 12, "ranks": ranks}
+    sets = {"labels": y[:20], "calibration_input": x, "calibration_labels": y}
+    results = run(model, x[:20], noise_precision="fit", **sets, **options)
+    samples = run(model, x, save_samples=True, **options).samples
+
+    def cost(log_precision):
+        logs = stats.norm.logpdf(y.numpy(), samples, 10 * np.exp(-log_precision / 2)).sum(2)
+        return -special.logsumexp(logs, 0).sum()
+
+    best = np.exp(optimize.minimize_scalar(cost, (0, 3)).x)
+    assert results.summary["calibration"]["noise_precision"] == pytest.approx(best, 1e-4)
+    given = run(model, x[:20], noise_precision=best, **sets, **options)
+    assert results.metrics == pytest.approx(given.metrics, 1e-3)
+    assert sorted(results) == sorted(given)

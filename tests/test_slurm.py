@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import time
 
 import pytest
@@ -195,3 +196,25 @@ def test_the_manuals_commands_for_two_nodes(lab, small, slurm, monkeypatch):
             ["node1", "node2"] * (n_ranks // 2)
         )
         shutil.rmtree("results")
+
+
+ON_CLUSTER = """
+import torch, dropcast
+from harness import mlp
+torch.manual_seed(0)
+with dropcast.Cluster(device="cpu", quiet=True) as cluster:
+    for _ in range(2):
+        results = cluster.run(mlp(), iter(torch.randn(9, 12).split(4)))
+hosts = "+".join(sorted(rank["host"] for rank in results.summary["ranks"]))
+print(f"{hosts}:{results.mean.sum():.3f}")
+"""
+
+
+def test_python_has_an_allocations_nodes_and_a_task_its_own(lab, slurm, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'python'}:{ROOT / 'tests'}")
+    python = (sys.executable, lab.text(ON_CLUSTER, ".py"))
+    spread = slurm("salloc", "--nodes=2", "--ntasks-per-node=2", *python, check=False)
+    hosts, _, total = spread.stdout.strip().partition(":")
+    assert hosts == "node1+node1+node2+node2", spread.stderr
+    tasks = slurm("srun", "--mpi=pmix", "--nodes=2", "--ntasks=2", *python, check=False)
+    assert sorted(tasks.stdout.split()) == [f"node1:{total}", f"node2:{total}"], tasks.stderr

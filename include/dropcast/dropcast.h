@@ -17,7 +17,7 @@ namespace dropcast {
 /// started with `MPI_THREAD_MULTIPLE`. Returns false if `wants_to_stop` was set on some rank, which
 /// leaves a checkpoint. An error before or after sampling is thrown on every rank, as an
 /// `InputError` if the cause is the input. One during sampling ends the processes, unless there is
-/// only one.
+/// only one. LibTorch's thread count, flags and current GPU are as before when it returns.
 bool run(const Settings& settings, int communicator,
          const std::atomic<bool>& wants_to_stop = std::atomic<bool>());
 

@@ -79,6 +79,12 @@ struct TaskSettings {
   int64_t most_uncertain = 0;
   std::string rank_by;
   std::filesystem::path questions;
+  std::vector<std::string> class_name_list;  ///< In place of the file.
+  int64_t joint_draws = 10000;
+  bool fits_noise = false;
+  /// One for all targets, or one for each. Empty if the model's outputs are in real units.
+  std::vector<double> target_means;
+  std::vector<double> target_deviations;
 };
 
 /// The options of `dropcast run`, which its --help describes. A count of 0 means automatic.
@@ -89,7 +95,7 @@ struct Settings {
   DataSettings ood;
   ReadSettings reading;
   AugmentSettings augment;
-  std::string output;
+  std::string output;  ///< Several have commas between them.
 
   std::filesystem::path out;
   bool overwrite = false;
@@ -118,6 +124,9 @@ struct Settings {
   bool no_rewrites = false;
   bool no_audit = false;
   std::vector<std::string> keep;  ///< The results to write. Empty for all.
+  DataSettings target;
+  std::vector<std::filesystem::path> more_models;  ///< An ensemble's members after `model`.
+  std::string title;
 };
 
 }  // namespace dropcast

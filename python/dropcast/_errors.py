@@ -18,6 +18,14 @@ class ExportError(ValueError):
     """The model can't be saved in a way that is known to be right."""
 
 
+class RunError(RuntimeError):
+    """dropcast ended with an error, or was stopped. `exit_code` is the program's."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
 def is_users(filename: str) -> bool:
     """Whether the code is the model's, and not PyTorch's, Python's or ours."""
     is_standard = filename.startswith(_STANDARD) and not filename.startswith(_INSTALLED)

@@ -43,7 +43,7 @@ def export(
     """Writes `model` to `path` as a torch.export file for any batch size, leaving `model` as it is.
 
     `example_inputs` is a tensor, a tuple of positional arguments or a dict of named ones, with the
-    rows along axis 0. `dynamic_axes` names other axes whose size may vary, such as 1 for a length.
+    rows along axis 0. Those that are no tensors become constants. `dynamic_axes` names other axes whose size may vary, such as 1 for a length.
     `keep_eval` has patterns for the modules that are to stay in eval mode.
 
     Raises `ExportError` unless the file, on the same draws, gives what the model gives in training
@@ -72,9 +72,9 @@ def write_model(
     path: Path,
     dynamic_axes: Sequence[int],
     keep_eval: Sequence[str] = (),
-) -> bool:
-    """As `export`. Returns whether any draw reaches the outputs."""
-    model, example = unwrap(model), _as_call(example_inputs)
+) -> tuple[ExportedProgram, bool]:
+    """As `export`. Returns what it has saved, and whether any draw reaches the outputs."""
+    model, example = unwrap(model), as_call(example_inputs)
     with _generators.preserved(model, tensors_in(example)[0].device), plain_paths():
         is_large = sum(weight.numel() for weight in model.parameters()) > _LARGE_MODEL
         try:
@@ -93,10 +93,10 @@ def write_model(
         ):
             torch.export.save(program, draft, extra_files={"dropcast.json": notes})
         draft.replace(path)
-    return bool(modes.sampling.draws)
+    return program, bool(modes.sampling.draws)
 
 
-def _as_call(inputs: Any) -> Call:
+def as_call(inputs: Any) -> Call:
     if isinstance(inputs, Mapping):
         call: Call = ((), dict(inputs))
     else:
@@ -110,7 +110,7 @@ def _as_call(inputs: Any) -> Call:
     return call
 
 
-def _pick_rows(example: Call, rows: list[int], short_axes: Sequence[int] = ()) -> Call:
+def pick_rows(example: Call, rows: list[int], short_axes: Sequence[int] = ()) -> Call:
     def pick(tensor: Tensor) -> Tensor:
         for axis in (axis for axis in short_axes if 0 < axis < tensor.dim()):
             tensor = tensor.narrow(axis, 0, min(tensor.shape[axis], _SHORT_LENGTH))
@@ -128,11 +128,11 @@ def _checked_program(
     is_quick: bool,
 ) -> tuple[ExportedProgram, Modes]:
     # Export takes a size of 1 to be fixed, and more rows than two only cost time.
-    recorded = _pick_rows(example, [0, -1])
+    recorded = pick_rows(example, [0, -1])
     if is_quick:
-        calls = [_pick_rows(example, [row], dynamic_axes) for row in (0, -1)]
+        calls = [pick_rows(example, [row], dynamic_axes) for row in (0, -1)]
     else:
-        calls = [recorded, *(_pick_rows(example, [row, row + 1, 0]) for row in range(3))]
+        calls = [recorded, *(pick_rows(example, [row, row + 1, 0]) for row in range(3))]
     runner = Runner(model, copy_of(model))
     runner.flow.cuts_corners = is_quick
     modes = Modes(runner, calls[0], keep_eval, is_quick)
@@ -141,7 +141,7 @@ def _checked_program(
         _check(program, runner, modes, calls)
     else:
         _check(program, runner, modes, [recorded] * len(calls))
-        modes.check_other_batch(_pick_rows(example, [0, -1, 0]))
+        modes.check_other_batch(pick_rows(example, [0, -1, 0]))
     return program, modes
 
 

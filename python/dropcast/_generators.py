@@ -62,19 +62,23 @@ class ForeignGenerators:
             yield
 
     def states(self) -> bytes:
-        return pickle.dumps((self._n_fresh_seeds, [_state_of(g) for g in self._generators]))
+        return pickle.dumps((self._n_fresh_seeds, [state_of(g) for g in self._generators]))
 
     def restore(self, states: bytes) -> None:
         for generator, state in zip(self._generators, pickle.loads(states)[1], strict=True):
-            if hasattr(generator, "setstate"):
-                generator.setstate(state)
-            elif hasattr(generator, "set_state"):
-                generator.set_state(state)
-            else:
-                generator.bit_generator.state = state
+            set_state(generator, state)
 
 
-def _state_of(generator: Any) -> Any:
+def set_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "setstate"):
+        generator.setstate(state)
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+
+
+def state_of(generator: Any) -> Any:
     if hasattr(generator, "getstate"):
         return generator.getstate()
     return (

@@ -18,6 +18,14 @@ from dropcast._runner import OWN_CODE, Call, Run, Runner
 _CHECK_THE_EXAMPLE = "Check that model(example_inputs) runs"
 
 
+def put_in_training_mode(model: nn.Module) -> None:
+    """All but PyTorch's own norms."""
+    model.train()
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._NormBase):
+            module.training = False
+
+
 @dataclass
 class Pass:
     """A run that has the outputs of eval()."""
@@ -107,10 +115,8 @@ class Modes:
         flow, twin = self._runner.flow, self._runner.twin
         flow.begin(0, tensors_in(self._call), ())
         with explained("the model's train() fails", "Check that model.train() runs"), flow:
-            twin.train()
+            put_in_training_mode(twin)
         for name, module in self._modules.items():
-            if isinstance(module, nn.modules.batchnorm._NormBase):
-                module.training = False
             if str(type(module).forward.__module__).startswith("transformers."):
                 self._leave_out_tricks(name, module)
         for pattern in [keep_eval] if isinstance(keep_eval, str) else keep_eval:

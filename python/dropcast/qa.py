@@ -81,7 +81,7 @@ def _longest_input(model: Any) -> int:
 
 def _write_job(folder: Path, model: Any, questions: list[Question], windows: Windows) -> None:
     example = {name: torch.tensor(rows[:2]).long() for name, rows in windows.inputs.items()}
-    draws = write_model(model, example, folder / "model.pt2", dynamic_axes=[1])
+    _, draws = write_model(model, example, folder / "model.pt2", dynamic_axes=[1])
     for name, rows in {**windows.inputs, "offsets": windows.offsets}.items():
         np.save(folder / f"{name}.npy", rows)
     contexts = {text: i for i, text in enumerate(dict.fromkeys(q.context for q in questions))}

@@ -14,6 +14,13 @@ struct AuditTotals {
   double largest_difference = 0;
   /// Those that differ by more than the tolerance, as they do when the reference rounds otherwise.
   int64_t n_sensitive = 0;
+
+  void merge(const AuditTotals& other) {
+    n_rows += other.n_rows;
+    n_values += other.n_values;
+    n_sensitive += other.n_sensitive;
+    largest_difference = std::max(largest_difference, other.largest_difference);
+  }
 };
 
 /// Some rows, and what a running plan made of them for one sample. All is on the host.

@@ -44,6 +44,10 @@ Shape AuditSchedule::pick(Range positions) const {
     const int64_t position = run * stride + (run == 0 ? 0 : scatter(run, stride));
     if (position >= positions.begin && position < positions.end) picked.push_back(position);
   }
+  for (int64_t position = 2; is_open_ended && position < std::min(positions.end, stride);
+       position *= 2) {
+    if (position >= positions.begin) picked.push_back(position);
+  }
   return picked;
 }
 

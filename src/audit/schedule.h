@@ -11,10 +11,11 @@ struct AuditSchedule {
   int64_t steps_apart = 1;  ///< The rows are held, and checked together this often.
   Range samples;            ///< Those that the rank draws for every row.
   int64_t n_parts = 1;
+  /// Each power of two is chosen too, for a run that may end at any row.
+  bool is_open_ended = false;
 
   /// The chosen positions among these.
   Shape pick(Range positions) const;
-  bool is_due(int64_t step) const { return step % steps_apart == 0; }
   /// All rows that are checked together have the same.
   int64_t sample_for(int64_t step) const;
   /// Likewise, one of the plan's parts.

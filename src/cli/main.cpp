@@ -4,8 +4,10 @@
 #include <csignal>
 
 #include "cli/allocator.h"
-#include "cli/options.h"
+#include "cli/command.h"
+#include "cli/serve.h"
 #include "job/job.h"
+#include "results/compare.h"
 #include "results/report.h"
 #include "results/scaling.h"
 #include "support/errors.h"
@@ -53,7 +55,9 @@ int exit_code_of(bool speaks, const std::function<int()>& work) {
 
 int run_on_ranks(const std::vector<std::string>& arguments, double timeout_s) {
   const MpiSession mpi;
-  const World world(MPI_COMM_WORLD, timeout_s);
+  // A server watches its ranks with each job's own timeout.
+  const bool serves = arguments == std::vector<std::string>{"serve"};
+  const World world(MPI_COMM_WORLD, serves ? 1e9 : timeout_s);
   // A failed launch makes every process rank 0. The others stay silent, and must not end the job
   // before the first has spoken.
   if (const int code =
@@ -62,10 +66,14 @@ int run_on_ranks(const std::vector<std::string>& arguments, double timeout_s) {
     return code;
   }
   const int code = exit_code_of(world.is_root(), [&] {
+    if (serves) {
+      serve(world.all(), wants_to_stop);
+      return 0;
+    }
     Command command;
     world.together([&] { command = parse_command(arguments); });
     if (command.name == "run")
-      return run_job(world, command.settings, wants_to_stop) ? 0 : kExitResumable;
+      return run_job(world, command.settings, {wants_to_stop}) ? 0 : kExitResumable;
     const std::string text = list_devices(world, command.settings);
     if (world.is_root()) fmt::print("{}", text);
     return 0;
@@ -79,8 +87,10 @@ int run_on_ranks(const std::vector<std::string>& arguments, double timeout_s) {
 std::string run_alone(const Command& command) {
   if (!command.reply.empty()) return command.reply;
   if (command.name == "inspect") return inspect_model(command.settings, command.shows_graph);
-  if (command.name == "report") return rebuild_report(command.folders.at(0));
-  return study_scaling(command.folders, command.settings.out, command.settings.overwrite);
+  if (command.name == "report") return rebuild_report(command.operands.at(0));
+  if (command.name == "compare")
+    return compare_methods(command.operands, command.settings.out, command.settings.overwrite);
+  return study_scaling(command.operands, command.settings.out, command.settings.overwrite);
 }
 
 int run_program(const std::vector<std::string>& arguments) {

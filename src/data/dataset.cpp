@@ -5,12 +5,27 @@
 
 namespace dropcast {
 
-Dataset::Dataset(const Settings& settings, const ModelFile& model) {
+std::vector<Range> rows_among(const std::vector<SetInfo>& sets, Range positions) {
+  std::vector<Range> rows;
+  for (const SetInfo& set : sets) {
+    rows.push_back({std::clamp<int64_t>(positions.begin, 0, set.n_rows),
+                    std::clamp<int64_t>(positions.end, 0, set.n_rows)});
+    positions = positions.from(set.n_rows);
+  }
+  return rows;
+}
+
+int64_t count_rows(const std::vector<SetInfo>& sets) {
+  int64_t n_rows = 0;
+  for (const SetInfo& set : sets) n_rows += set.n_rows;
+  return std::ranges::any_of(sets, &SetInfo::is_open_ended) ? kOpenEnded : n_rows;
+}
+
+Dataset::Dataset(const Settings& settings, const ModelInputs& model, const Sources& held) {
   const auto add = [&](const std::string& prefix, const DataSettings& files) {
     if (files.inputs.empty()) return;
-    const Inputs& set = sets_.emplace_back(files, settings, model);
-    const int64_t begin = spans_.empty() ? 0 : n_rows();
-    spans_.push_back({prefix, {begin, begin + set.n_rows()}, set.labels() != nullptr});
+    const Inputs& set = sets_.emplace_back(files, settings, model, held);
+    infos_.push_back({prefix, set.n_rows(), set.labels() != nullptr});
     const auto same_layout = [](const at::Tensor& a, const at::Tensor& b) {
       return a.sizes() == b.sizes() && a.dtype() == b.dtype();
     };
@@ -23,6 +38,7 @@ Dataset::Dataset(const Settings& settings, const ModelFile& model) {
   add("", settings.data);
   add(kCalibrationPrefix, settings.calibration);
   add(kOodPrefix, settings.ood);
+  add(kTargetPrefix, settings.target);
   if (!settings.reading.id_column.empty() && std::ranges::none_of(sets_, &Inputs::has_table))
     refuse("--id-column is for a table, and no input is one");
 }
@@ -31,63 +47,68 @@ void Dataset::check_labels(LabelCheck check) {
   check_ = std::move(check);
   for (const Inputs& set : sets_) {
     if (set.labels() == nullptr) continue;
-    for_each_chunk(*set.labels(), [&](Range chunk) {
-      chunk = chunk.overlap({0, set.n_rows()});
-      if (!chunk.empty()) blank_label_ = at::zeros_like(read_labels(set, set.row_ids(chunk))[0]);
-    });
+    const auto check_rows = [&](Range rows) {
+      rows = rows.overlap({0, set.n_rows()});
+      if (!rows.empty()) blank_label_ = at::zeros_like(read_labels(set, set.row_ids(rows))[0]);
+    };
+    if (set.labels()->is_stream()) {
+      check_rows({0, 1});
+    } else {
+      for_each_chunk(*set.labels(), check_rows);
+    }
   }
 }
 
 at::Tensor Dataset::read_labels(const Inputs& set, const at::Tensor& row_ids) const {
-  if (set.labels() != nullptr) return check_(set.labels()->gather(row_ids), row_ids).contiguous();
+  if (set.labels() != nullptr && row_ids.numel() > 0)
+    return check_(set.labels()->gather(row_ids), row_ids).contiguous();
   return blank_label_.expand(with_rows(row_ids.numel(), blank_label_.sizes())).contiguous();
 }
 
-Batch Dataset::read(Range positions, const Tensors& targets) const {
-  std::vector<Tensors> pieces;
-  for (size_t i = 0; i < sets_.size(); ++i) {
-    const Range part = positions.overlap(spans_[i].positions);
-    if (part.empty()) continue;
-    Batch batch = sets_[i].read(part.from(spans_[i].positions.begin),
-                                take_rows(targets, part.from(positions.begin)));
-    if (const int64_t bad =
-            range_needer_.empty() ? -1 : first_flagged_row((batch.inputs[0] - 0.5).abs() > 0.501);
-        bad >= 0) {
-      refuse(
-          "{} clamps to values from 0 to 1, and row {} has others. Give the images as they were "
-          "before normalising, "
-          "with --normalize; for noise, give noise:SIGMA,0",
-          range_needer_, batch.row_ids[bad].item<int64_t>());
-    }
-    if (blank_label_.defined()) batch.labels = read_labels(sets_[i], batch.row_ids);
-    sets_[i].check_unchanged();
-    if (!targets.empty()) batch.inputs.clear();
-    pieces.push_back(batch.tensors());
+Batch Dataset::read(size_t set, Range positions, const Tensors& targets) const {
+  Batch batch = sets_[set].read(positions, targets);
+  if (const int64_t bad = range_needer_.empty() || batch.row_ids.numel() == 0
+                              ? -1
+                              : first_flagged_row((batch.inputs[0] - 0.5).abs() > 0.501);
+      bad >= 0) {
+    refuse(
+        "{} clamps to values from 0 to 1, and row {} has others. Give the images as they were "
+        "before normalising, with --normalize; for noise, give noise:SIGMA,0",
+        range_needer_, batch.row_ids[bad].item<int64_t>());
   }
-  Batch all = Batch::of(join_rows(pieces));
-  if (!targets.empty()) all.inputs = targets;
-  return all;
+  if (blank_label_.defined()) batch.labels = read_labels(sets_[set], batch.row_ids);
+  sets_[set].check_unchanged();
+  return batch;
 }
 
 Digests Dataset::digests() const {
   Digests all;
   for (size_t i = 0; i < sets_.size(); ++i) {
     const auto [whole, but_for_images] = sets_[i].digests();
-    all.named += spans_[i].prefix + whole + ";";
-    all.but_for_images += spans_[i].prefix + but_for_images + ";";
+    all.named += infos_[i].prefix + whole + ";";
+    all.but_for_images += infos_[i].prefix + but_for_images + ";";
     all.linked += sets_[i].linked_digest();
     sets_[i].check_unchanged();
   }
   return all;
 }
 
-std::string Dataset::images_digest(int64_t n_positions) const {
+std::string Dataset::rows_digest(int64_t n_positions) const {
+  const std::vector<Range> done = rows_among(infos_, {0, n_positions});
   std::string text;
   for (size_t i = 0; i < sets_.size(); ++i) {
-    const Range done = spans_[i].positions.overlap({0, n_positions});
-    if (!done.empty()) text += fmt::format("{:x};", sets_[i].images_digest(done.size()));
+    if (!done[i].empty()) text += fmt::format("{:x};", sets_[i].rows_digest(done[i].end));
   }
   return text;
+}
+
+void Dataset::replay(int64_t n_positions) const {
+  constexpr int64_t kRowsAtOnce = 32;
+  const std::vector<Range> done = rows_among(infos_, {0, n_positions});
+  for (size_t i = 0; i < sets_.size(); ++i) {
+    for (int64_t piece = 0; sets_[i].has_stream() && piece * kRowsAtOnce < done[i].end; ++piece)
+      read(i, done[i].piece(piece, kRowsAtOnce));
+  }
 }
 
 }  // namespace dropcast

@@ -7,16 +7,25 @@
 
 namespace dropcast {
 
-/// The arrays of the calibration and out-of-distribution sets have these before their names.
+/// The arrays of the other sets have these before their names.
 inline const std::string kCalibrationPrefix = "calibration_";
 inline const std::string kOodPrefix = "ood_";
+inline const std::string kTargetPrefix = "target_";
 
-/// Where one set lies among all the positions of a job.
-struct SetSpan {
+/// One set of a job's rows.
+struct SetInfo {
   std::string prefix;
-  Range positions;
+  int64_t n_rows = 0;  ///< It may be `kOpenEnded`.
   bool has_labels = false;
+
+  bool is_main() const { return prefix.empty(); }
+  bool is_open_ended() const { return n_rows == kOpenEnded; }
 };
+
+/// The rows of each set that lie among `positions`, which count all sets end to end.
+std::vector<Range> rows_among(const std::vector<SetInfo>& sets, Range positions);
+/// Of all sets, or `kOpenEnded`.
+int64_t count_rows(const std::vector<SetInfo>& sets);
 
 /// Hashes of a job's files.
 struct Digests {
@@ -25,32 +34,36 @@ struct Digests {
   std::string linked;          ///< Of the files that they link to.
 };
 
-/// All the rows of a job, end to end: the main set, then the calibration and OOD sets if given.
+/// All the rows of a job: the main set, then the calibration, OOD and target sets if given.
 class Dataset {
  public:
-  Dataset(const Settings& settings, const ModelFile& model);
+  Dataset(const Settings& settings, const ModelInputs& model, const Sources& held);
 
   const Inputs& main() const { return sets_.front(); }
-  const std::vector<SetSpan>& spans() const { return spans_; }
-  int64_t n_rows() const { return spans_.back().positions.end; }
+  const std::vector<SetInfo>& sets() const { return infos_; }
 
-  /// Reads every label once, so that a bad one is refused before any sampling. From then on,
-  /// batches have labels if any set has: zeros for the rows of a set without.
+  /// Reads every label once, so that a bad one is refused before any sampling; a stream's are
+  /// checked as they come. From then on, batches have labels if any set has: zeros for a set
+  /// without.
   void check_labels(LabelCheck check);
   /// From then on, a row whose first input is not from 0 to 1 is refused, naming `needer`.
   void require_unit_range(std::string needer) { range_needer_ = std::move(needer); }
-  /// Thread-safe. `targets` are as for `Inputs::read`.
-  Batch read(Range positions, const Tensors& targets = {}) const;
+  /// Thread-safe, and as `Inputs::read`.
+  Batch read(size_t set, Range positions, const Tensors& targets = {}) const;
   Digests digests() const;
-  /// Of the images at the first `n_positions`. `digests` must have come first.
-  std::string images_digest(int64_t n_positions) const;
+  /// Of the images and streams at the first `n_positions`. `digests` must have come first, and
+  /// those rows of a stream must have been read.
+  std::string rows_digest(int64_t n_positions) const;
+  /// Reads those rows of the streams, for that.
+  void replay(int64_t n_positions) const;
   bool has_images() const { return std::ranges::any_of(sets_, &Inputs::has_images); }
+  bool has_stream() const { return std::ranges::any_of(sets_, &Inputs::has_stream); }
 
  private:
   at::Tensor read_labels(const Inputs& set, const at::Tensor& row_ids) const;
 
   std::vector<Inputs> sets_;
-  std::vector<SetSpan> spans_;
+  std::vector<SetInfo> infos_;
   LabelCheck check_;
   std::string range_needer_;
   at::Tensor blank_label_;

@@ -35,29 +35,23 @@ std::vector<const NamedPath*> match_files(const std::vector<NamedPath>& paths,
   return matched;
 }
 
-bool fits(at::IntArrayRef row_shape, const std::vector<AxisSpec>& axes) {
-  return std::ranges::equal(row_shape, axes, [](int64_t size, const AxisSpec& axis) {
-    return size >= axis.least && size <= axis.most;
-  });
-}
-
 void check_shape(const Shape& shape, const Source& source, const std::string& path,
                  const InputSpec& spec) {
   const Shape row_shape(shape.begin() + 1, shape.end());
-  if (!spec.row_axes || fits(row_shape, *spec.row_axes)) return;
+  if (!spec.row_axes || fits(row_shape, spec)) return;
   Shape channels_first = row_shape;
   if (!channels_first.empty()) std::ranges::rotate(channels_first, channels_first.end() - 1);
   std::string hint;
   if (source.is_images()) {
     hint = ". --resize and --crop change the size of images";
-  } else if (source.is_flat()) {
+  } else if (source.is_flat() && !source.files().empty()) {
     hint = fmt::format(
         ". Pick its columns with {0}:A,B or {0}:A..C. Those given as --labels {0}:NAME or "
         "--id-column are left out",
         Location::of(path).path.string());
-  } else if (fits(channels_first, *spec.row_axes)) {
+  } else if (fits(channels_first, spec)) {
     hint = ". The file has its channels last: move them to axis 1";
-  } else if (fits(shape, *spec.row_axes)) {
+  } else if (fits(shape, spec)) {
     hint = ". The file looks like one row, or lacks an axis of size 1";
   }
   for (size_t i = 0; i < spec.row_axes->size(); ++i) {
@@ -134,59 +128,84 @@ Batch Batch::map(const std::function<at::Tensor(const at::Tensor&)>& change) con
   }));
 }
 
-Inputs::Inputs(const DataSettings& files, const Settings& settings, const ModelFile& model) {
-  const std::vector<const NamedPath*> matched = match_files(files.inputs, model.inputs());
+bool fits(at::IntArrayRef row_shape, const InputSpec& spec) {
+  return !spec.row_axes ||
+         std::ranges::equal(row_shape, *spec.row_axes, [](int64_t size, const AxisSpec& axis) {
+           return size >= axis.least && size <= axis.most;
+         });
+}
+
+Inputs::Inputs(const DataSettings& files, const Settings& settings, const ModelInputs& model,
+               const Sources& held) {
+  const std::vector<const NamedPath*> matched = match_files(files.inputs, model.specs);
   for (int64_t place = 0; place < std::ssize(matched); ++place) {
-    if (matched[place] == nullptr) continue;
-    const InputSpec& spec = model.inputs()[place];
-    const std::string path = matched[place]->path.string();
-    std::unique_ptr<Source> source = open_input(*matched[place], spec, files, settings.reading);
-    Shape row_shape = source->row_shape().vec();
-    if (source->is_flat() && spec.row_axes &&
-        std::ranges::all_of(*spec.row_axes, &AxisSpec::is_fixed) &&
-        c10::multiply_integers(spec.row_shape()) == row_shape[0]) {
-      row_shape = spec.row_shape();
-    }
-    check_shape(with_rows(source->n_rows(), row_shape), *source, path, spec);
-    if (!columns_.empty() && source->n_rows() != n_file_rows()) {
-      refuse("{} has {} rows and {} has {}", columns_[0].path.string(), n_file_rows(), path,
-             source->n_rows());
-    }
-    // Image files scale themselves, as torchvision's ToTensor does.
-    const bool is_scaled = settings.reading.input_scale && columns_.empty() && !source->is_images();
-    const auto dtype = is_scaled ? spec.dtype.value_or(model.float_type())
-                                 : choose_dtype(*source, path, spec, model.float_type());
-    if (is_scaled && !at::isFloatingType(dtype))
-      refuse("--input-scale is given, but the model takes {}", dtype_text(dtype));
-    columns_.push_back({place, path, std::move(source), dtype, row_shape,
-                        is_scaled ? settings.reading.input_scale.value_or(1) : 1});
+    const NamedPath* input = matched[place];
+    if (input == nullptr) continue;
+    add_column(place, *input,
+               held.contains(input->path)
+                   ? held.at(input->path)
+                   : open_input(*input, model.specs[place], files, settings.reading),
+               settings.reading, model);
   }
-  if ((!settings.reading.resize.empty() || !settings.reading.crop.empty()) &&
-      std::ranges::none_of(columns_,
-                           [](const Column& column) { return column.source->is_images(); })) {
+  if ((!settings.reading.resize.empty() || !settings.reading.crop.empty()) && !has_images())
     refuse("--resize and --crop are for image files, and the input is an array");
-  }
-  if (n_file_rows() > std::numeric_limits<uint32_t>::max()) {
+  const bool is_open_ended = n_file_rows() == kOpenEnded && has_stream();
+  if (n_file_rows() > std::numeric_limits<uint32_t>::max() && !is_open_ended)
     refuse("the input has {} rows; the limit is 4,294,967,295", n_file_rows());
+  open_labels(files, settings, held);
+  if (files.rows.empty()) return;
+  if (!can_go_back())
+    refuse("--rows needs data that can be indexed, and these are an iterable of batches");
+  rows_ = read_row_list(files.rows, n_file_rows(), held);
+  rows_digest_ = held.contains(files.rows) ? held.at(files.rows)->digest()
+                                           : File::read(files.rows, "rows").digest();
+  for (const Source* source : sources()) source->expect(rows_);
+}
+
+void Inputs::add_column(int64_t place, const NamedPath& input, std::shared_ptr<const Source> source,
+                        const ReadSettings& settings, const ModelInputs& model) {
+  const InputSpec& spec = model.specs[place];
+  const std::string path = input.path.string();
+  Shape row_shape = source->row_shape().vec();
+  if (source->is_flat() && spec.row_axes &&
+      std::ranges::all_of(*spec.row_axes, &AxisSpec::is_fixed) &&
+      c10::multiply_integers(spec.row_shape()) == row_shape[0]) {
+    row_shape = spec.row_shape();
   }
+  check_shape(with_rows(source->n_rows(), row_shape), *source, path, spec);
+  if (!columns_.empty() && source->n_rows() != n_file_rows()) {
+    refuse("{} has {} rows and {} has {}", columns_[0].path.string(), n_file_rows(), path,
+           source->n_rows());
+  }
+  // Image files scale themselves, as torchvision's ToTensor does.
+  const bool is_scaled = settings.input_scale && columns_.empty() && !source->is_images();
+  const auto dtype = is_scaled ? spec.dtype.value_or(model.float_type)
+                               : choose_dtype(*source, path, spec, model.float_type);
+  if (is_scaled && !at::isFloatingType(dtype))
+    refuse("--input-scale is given, but the model takes {}", dtype_text(dtype));
+  columns_.push_back({place, path, std::move(source), dtype, row_shape,
+                      is_scaled ? settings.input_scale.value_or(1) : 1});
+}
+
+void Inputs::open_labels(const DataSettings& files, const Settings& settings, const Sources& held) {
   if (files.label_tensor) {
     labels_ = wrap_tensor(*files.label_tensor);
+  } else if (held.contains(files.labels)) {
+    labels_ = held.at(files.labels);
   } else if (!files.labels.empty()) {
     const Source& first = *columns_[0].source;
     const bool are_masks = settings.task.name == "segmentation";
-    labels_ = open_source(files.labels,
-                          {"labels", settings.reading, "labels", "",
-                           read_class_names(settings.task.class_names), 1, are_masks,
-                           are_masks && first.is_images() ? first.row_names({0, first.n_rows()})
-                                                          : std::vector<std::string>()});
+    labels_ = open_source(
+        files.labels,
+        {"labels", settings.reading, "labels", "", read_class_names(settings.task), 1, are_masks,
+         are_masks && first.is_images() ? first.row_names({0, first.n_rows()})
+                                        : std::vector<std::string>()});
   }
-  if (labels_ && labels_->n_rows() != n_file_rows()) {
-    refuse("the labels {} have {} rows, but the input has {}", files.labels.string(),
-           labels_->n_rows(), n_file_rows());
-  }
-  if (files.rows.empty()) return;
-  rows_ = read_row_list(files.rows, n_file_rows());
-  rows_digest_ = File::read(files.rows, "rows").digest();
+  if (!labels_ || labels_->n_rows() == n_file_rows()) return;
+  if (n_file_rows() == kOpenEnded)
+    refuse("the labels of an iterable of batches must be in its batches, or an array");
+  refuse("the labels {} have {} rows, but the input has {}", files.labels.string(),
+         labels_->n_rows(), n_file_rows());
 }
 
 at::Tensor Inputs::row_ids(Range positions) const {
@@ -195,15 +214,20 @@ at::Tensor Inputs::row_ids(Range positions) const {
 }
 
 Batch Inputs::read(Range positions, const Tensors& targets) const {
-  Batch batch{{}, row_ids(positions), {}};
+  return gather(row_ids(positions), targets);
+}
+
+Batch Inputs::gather(const at::Tensor& ids, const Tensors& targets) const {
+  Batch batch{{}, ids, {}};
+  const std::vector<Range> runs = targets.empty() ? std::vector<Range>() : runs_of(ids);
   for (const Column& column : columns_) {
     const at::Tensor target = targets.empty() ? at::Tensor() : targets[batch.inputs.size()];
-    const bool is_direct = target.defined() && !rows_.defined() && column.divisor == 1 &&
-                           column.dtype == column.source->dtype();
-    if (is_direct) column.source->read_into(positions, target);
-    at::Tensor values =
-        is_direct ? target
-                  : column.source->gather(batch.row_ids).view(with_rows(-1, column.row_shape));
+    const bool is_direct =
+        runs.size() == 1 && column.divisor == 1 && column.dtype == column.source->dtype();
+    if (is_direct) column.source->read_into(runs[0], target);
+    at::Tensor values = is_direct ? target : column.source->gather(ids);
+    values = values.view(with_rows(values.size(0), column.row_shape));
+    batch.row_ids = take_rows(ids, {0, values.size(0)});
     if (column.divisor != 1)
       values = values.to(at::promote_types(column.dtype, at::kFloat)) / column.divisor;
     values = convert(values, column.dtype, batch.row_ids, column.path);
@@ -220,10 +244,11 @@ std::vector<std::string> Inputs::row_names(const at::Tensor& ids) const {
   return names;
 }
 
-std::vector<std::string> read_class_names(const std::filesystem::path& path) {
+std::vector<std::string> read_class_names(const TaskSettings& settings) {
+  if (settings.class_names.empty()) return settings.class_name_list;
   std::vector<std::string> lines;
-  if (!path.empty())
-    boost::split(lines, File::read(path, "class names").text(), boost::is_any_of("\r\n"));
+  boost::split(lines, File::read(settings.class_names, "class names").text(),
+               boost::is_any_of("\r\n"));
   for (std::string& line : lines) boost::trim(line);
   std::erase(lines, "");
   return lines;
@@ -272,11 +297,9 @@ std::pair<std::string, std::string> Inputs::digests() const {
   return {whole, but_for_images};
 }
 
-bool Inputs::has_images() const { return std::ranges::any_of(sources(), &Source::is_images); }
-
-uint64_t Inputs::images_digest(int64_t n_rows) const {
+uint64_t Inputs::rows_digest(int64_t n_rows) const {
   uint64_t sum = 0;
-  if (!has_images()) return sum;
+  if (!has_images() && !has_stream()) return sum;
   const at::Tensor ids = row_ids({0, n_rows});
   for (const Source* source : sources()) sum = 3 * sum + source->rows_digest(ids);
   return sum;

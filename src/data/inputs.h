@@ -25,19 +25,31 @@ struct Batch {
 /// Checks the labels of some rows and gives them their shape and dtype. Takes the row ids too.
 using LabelCheck = std::function<at::Tensor(const at::Tensor&, const at::Tensor&)>;
 
+/// What a model takes.
+struct ModelInputs {
+  std::vector<InputSpec> specs;
+  at::ScalarType float_type = at::kFloat;  ///< As in `ModelFile`.
+
+  static ModelInputs of(const ModelFile& file) { return {file.inputs(), file.float_type()}; }
+};
+
 /// The user's files, matched with a model's inputs. A position counts the rows that the job takes,
 /// which with `--rows` are not all of them.
 class Inputs {
  public:
   /// Refuses files that don't fit the model.
-  Inputs(const DataSettings& files, const Settings& settings, const ModelFile& model);
+  Inputs(const DataSettings& files, const Settings& settings, const ModelInputs& model,
+         const Sources& held = {});
 
   int64_t n_rows() const { return rows_.defined() ? rows_.numel() : n_file_rows(); }
   int64_t n_file_rows() const { return columns_.front().source->n_rows(); }
   at::Tensor row_ids(Range positions) const;
   /// On the CPU, in the model's dtypes, without labels. Refuses a NaN, naming its row. Thread-safe.
-  /// If there are `targets`, one for each input, the rows go there.
+  /// If there are `targets`, one for each input, the rows go there. At the end of an open-ended
+  /// set it gives fewer rows.
   Batch read(Range positions, const Tensors& targets = {}) const;
+  /// The same for any rows, given their ids.
+  Batch gather(const at::Tensor& ids, const Tensors& targets = {}) const;
   /// Null if there are none.
   const Source* labels() const { return labels_.get(); }
   /// What the user calls the rows with these ids. Empty if they have no names.
@@ -53,9 +65,11 @@ class Inputs {
   /// A hash of all the files and of the choice of rows.
   /// The second has only the names of images.
   std::pair<std::string, std::string> digests() const;
-  /// Of the images of the first rows. `digests` must have come first.
-  uint64_t images_digest(int64_t n_rows) const;
-  bool has_images() const;
+  /// Of the first rows' images and streams, as `Source::rows_digest`.
+  uint64_t rows_digest(int64_t n_rows) const;
+  bool has_images() const { return std::ranges::any_of(sources(), &Source::is_images); }
+  bool has_stream() const { return std::ranges::any_of(sources(), &Source::is_stream); }
+  bool can_go_back() const { return std::ranges::all_of(sources(), &Source::can_go_back); }
   /// A hash of the files that those link to.
   std::string linked_digest() const;
   /// Refuses if one of the files has been written to since it was opened.
@@ -66,21 +80,27 @@ class Inputs {
   struct Column {
     int64_t place;
     std::filesystem::path path;
-    std::unique_ptr<Source> source;
+    std::shared_ptr<const Source> source;
     at::ScalarType dtype;
     Shape row_shape;
     double divisor;
   };
 
+  void add_column(int64_t place, const NamedPath& input, std::shared_ptr<const Source> source,
+                  const ReadSettings& settings, const ModelInputs& model);
+  void open_labels(const DataSettings& files, const Settings& settings, const Sources& held);
   std::vector<const Source*> sources() const;
 
   std::vector<Column> columns_;
-  std::unique_ptr<Source> labels_;
+  std::shared_ptr<const Source> labels_;
   at::Tensor rows_;
   std::string rows_digest_;
 };
 
-/// One name on each line. Empty for an empty path.
-std::vector<std::string> read_class_names(const std::filesystem::path& path);
+/// Those given as a list, or in a file with one on each line.
+std::vector<std::string> read_class_names(const TaskSettings& settings);
+
+/// Whether the model's input takes rows of that shape.
+bool fits(at::IntArrayRef row_shape, const InputSpec& spec);
 
 }  // namespace dropcast

@@ -72,13 +72,13 @@ std::unique_ptr<Source> open_npy(const FilePtr& file, const Location& location,
   return open_raw_array(file, "", bytes, read_npy_header(bytes));
 }
 
-std::string npy_header(at::IntArrayRef shape, at::ScalarType dtype) {
+std::string npy_header(at::IntArrayRef shape, at::ScalarType dtype, int64_t least_bytes) {
   const auto entry =
       std::ranges::find(dtypes(), dtype, [](const auto& pair) { return pair.second; });
   if (entry == dtypes().end()) fail("a .npy file can't hold {}", dtype_text(dtype));
   std::string text = fmt::format("{{'descr': '<{}', 'fortran_order': False, 'shape': ({},), }}",
                                  entry->first, fmt::join(shape, ", "));
-  const int64_t length = round_up(std::ssize(text) + 11, 64) - 10;
+  const int64_t length = std::max(round_up(std::ssize(text) + 11, 64), least_bytes) - 10;
   text.resize(length - 1, ' ');
   return std::string(kMagic) + '\x01' + '\0' + static_cast<char>(length & 0xFF) +
          static_cast<char>(length >> 8) + text + '\n';

@@ -10,6 +10,6 @@ bool is_npy(const Bytes& bytes);
 ArrayLayout read_npy_header(const Bytes& bytes);
 
 /// What comes before the numbers in a .npy file of a C-ordered array.
-std::string npy_header(at::IntArrayRef shape, at::ScalarType dtype);
+std::string npy_header(at::IntArrayRef shape, at::ScalarType dtype, int64_t least_bytes = 0);
 
 }  // namespace dropcast

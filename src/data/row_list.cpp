@@ -55,23 +55,28 @@ at::Tensor read_text(const File& file) {
   return at::tensor(numbers, at::kDouble);
 }
 
-at::Tensor read_array(const std::filesystem::path& path, int64_t n_rows) {
-  const auto source = open_source(path, {"rows"});
-  const at::Tensor values = source->read({0, source->n_rows()}).squeeze();
-  if (values.dim() > 1 || (source->dtype() == at::kBool && values.numel() != n_rows)) {
+at::Tensor read_array(const Source& source, const std::filesystem::path& path, int64_t n_rows) {
+  const at::Tensor values = source.read({0, source.n_rows()}).squeeze();
+  if (values.dim() > 1 || (source.dtype() == at::kBool && values.numel() != n_rows)) {
     refuse("{} has the shape {}. Give one list of row indices, or {} flags", path.string(),
-           shape_text(source->shape()), n_rows);
+           shape_text(source.shape()), n_rows);
   }
-  return (source->dtype() == at::kBool ? values.flatten().nonzero() : values)
+  return (source.dtype() == at::kBool ? values.flatten().nonzero() : values)
       .flatten()
       .to(at::kDouble);
 }
 
+at::Tensor read_numbers(const std::filesystem::path& path, int64_t n_rows, const Sources& held) {
+  if (held.contains(path)) return read_array(*held.at(path), path, n_rows);
+  const auto file = std::make_shared<const File>(File::read(path, "rows"));
+  if (!is_npy(Bytes::of(file))) return read_text(*file);
+  return read_array(*open_source(path, {"rows"}), path, n_rows);
+}
+
 }  // namespace
 
-at::Tensor read_row_list(const std::filesystem::path& path, int64_t n_rows) {
-  const auto file = std::make_shared<const File>(File::read(path, "rows"));
-  const at::Tensor rows = is_npy(Bytes::of(file)) ? read_array(path, n_rows) : read_text(*file);
+at::Tensor read_row_list(const std::filesystem::path& path, int64_t n_rows, const Sources& held) {
+  const at::Tensor rows = read_numbers(path, n_rows, held);
   if (rows.numel() == 0) refuse("{} lists no rows", path.string());
   const int64_t bad = first_flagged_row((rows < 0) | (rows >= n_rows) | (rows != rows.floor()));
   if (bad >= 0) {

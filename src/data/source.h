@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -12,6 +13,9 @@
 namespace dropcast {
 
 using FilePtr = std::shared_ptr<const File>;
+
+/// The number of rows of a source whose end shows only when it is read. It is over the limit.
+constexpr int64_t kOpenEnded = int64_t{1} << 32;
 
 /// An array, on disk as a rule, with its rows along axis 0. Any number of threads may read at once.
 class Source {
@@ -29,7 +33,7 @@ class Source {
   /// A hash of the content. Refuses content that differs from a checksum stored with it.
   virtual std::string digest() const = 0;
   /// For images: a hash of the names alone, and the sum of hashes of these rows' content and
-  /// places. `digest` must have come first.
+  /// places. `digest` must have come first. A stream has the second, for rows that have been read.
   virtual std::string names_digest() const { return {}; }
   virtual uint64_t rows_digest(const at::Tensor& /*indices*/) const { return 0; }
 
@@ -44,11 +48,23 @@ class Source {
   /// Whether reads take turns, so that more threads would gain nothing.
   virtual bool is_sequential() const { return false; }
 
+  /// Whether its rows are made as they are read, so that each should be read once, and in order.
+  /// Its `digest` then says nothing of them.
+  virtual bool is_stream() const { return false; }
+  /// Whether a row can be read after later ones.
+  virtual bool can_go_back() const { return true; }
+  /// Tells it which rows will be read, in that order, if that is not all of them.
+  virtual void expect(const at::Tensor& /*indices*/) const {}
+
   int64_t n_rows() const { return shape().at(0); }
   at::IntArrayRef row_shape() const { return at::IntArrayRef(shape()).slice(1); }
-  /// The rows with these int64 indices, in their order.
-  at::Tensor gather(const at::Tensor& indices) const;
+  /// The rows with these int64 indices, in their order. If the source is open-ended, only those
+  /// that it has.
+  virtual at::Tensor gather(const at::Tensor& indices) const;
 };
+
+/// Those that the caller holds, by the names that stand in the settings in place of paths.
+using Sources = std::map<std::string, std::shared_ptr<const Source>>;
 
 /// int64 indices as stretches of neighbours.
 std::vector<Range> runs_of(const at::Tensor& indices);

@@ -2,7 +2,9 @@
 
 #include <deque>
 
-#include "job/setup.h"
+#include "job/compiled_model.h"
+#include "job/feed.h"
+#include "job/timer.h"
 #include "support/worker.h"
 
 namespace dropcast {
@@ -15,9 +17,10 @@ namespace dropcast {
 class BatchReader {
  public:
   /// `positions` gives those of a step, and none after the last.
-  BatchReader(const Setup& setup, PhaseTimes& times, std::function<Range(int64_t)> positions);
+  BatchReader(const CompiledModel& model, const RowSource& source, PhaseTimes& times,
+              std::function<Range(int64_t)> positions);
 
-  /// The steps must come in order. The inputs are on the device, and the rest on the host.
+  /// The steps must come in order. The inputs may be on the device, and the rest is on the host.
   Batch take(int64_t step);
 
  private:
@@ -30,7 +33,9 @@ class BatchReader {
   /// Gives all but the inputs.
   Batch read_to_gpu(Range positions, const Tensors& targets) const;
 
-  const Setup& setup_;
+  const RowSource& source_;
+  at::Device device_;  ///< That the workers read to.
+  int n_workers_;
   PhaseTimes& times_;
   std::function<Range(int64_t)> positions_;
   std::deque<Reading> readings_;

@@ -1,7 +1,7 @@
 #include "data/inputs.h"
 #include "job/job.h"
-#include "job/settings.h"
 #include "model/graph_text.h"
+#include "options/checks.h"
 #include "plan/plan.h"
 #include "support/errors.h"
 
@@ -20,7 +20,7 @@ Tensors made_up_rows(const ModelFile& file) {
 }
 
 Tensors first_rows(const ModelFile& file, const Settings& settings) {
-  const Inputs inputs(settings.data, settings, file);
+  const Inputs inputs(settings.data, settings, ModelInputs::of(file));
   const Batch batch = inputs.read({0, std::min<int64_t>(inputs.n_rows(), 3)});
   Tensors rows(file.inputs().size());
   for (size_t i = 0; i < batch.inputs.size(); ++i) rows[inputs.places()[i]] = batch.inputs[i];
@@ -79,14 +79,17 @@ std::string plan_text(const Analysis& model, const Plan& plan, int64_t n_samples
            fmt::format("rows and samples run one at a time, because of {}\n", model.runs_alone);
   if (plan.trimming) text += "padding is trimmed\n";
   return text + fmt::format("samples of a row run {}\n",
-                            plan.takes_one_sample ? "one at a time" : "together");
+                            plan.takes_one_sample ? "one at a time"
+                            : plan.draws_weights()
+                                ? "in turn, each on weights that are drawn once for all rows"
+                                : "together");
 }
 
 }  // namespace
 
 std::string inspect_model(const Settings& settings, bool shows_graph) {
   const c10::InferenceMode inference;
-  check_site_settings(settings.sites);
+  check_values(settings);
   const auto file = open_model(settings.model, at::kCPU);
   const Tensors rows =
       settings.data.inputs.empty() ? made_up_rows(*file) : first_rows(*file, settings);
@@ -99,6 +102,7 @@ std::string inspect_model(const Settings& settings, bool shows_graph) {
   const Plan plan = make_plan(model, {Rewrites::kAll, at::kCPU, settings.samples});
   std::string text = inputs_text(*file) + plan_text(model, plan, settings.samples);
   if (!shows_graph) return text;
+  if (plan.draws_weights()) text += "\ndrawn weights:\n" + to_text(plan.drawn.graph());
   return text + "\nshared part:\n" + to_text(plan.shared.graph()) + "\nsampled part:\n" +
          to_text(plan.sampled.graph());
 }

@@ -1,16 +1,16 @@
 #pragma once
 
-#include <atomic>
-
-#include "cluster/world.h"
 #include "dropcast/settings.h"
+#include "job/caller.h"
 
 namespace dropcast {
 
 /// Collective. Runs the job, and returns false if it stopped on request and can be resumed.
 /// An error before or after the steps is thrown on every rank. One during them ends the processes,
 /// unless there is only one.
-bool run_job(const World& world, const Settings& settings, const std::atomic<bool>& wants_to_stop);
+bool run_job(const World& world, Settings settings, const Caller& caller);
+/// The same on ranks that are placed already, for settings that are checked and the same on all.
+bool run_job(Cluster& cluster, const Settings& settings, const Caller& caller);
 
 /// Collective. One line for each rank: where it would compute.
 std::string list_devices(const World& world, const Settings& settings);

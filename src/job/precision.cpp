@@ -1,6 +1,7 @@
 #include "job/precision.h"
 
-#include "support/errors.h"
+#include "job/agreement.h"
+#include "job/torch_settings.h"
 
 namespace dropcast {
 namespace {
@@ -21,14 +22,28 @@ Arithmetic arithmetic_named(const std::string& name) {
   return static_cast<Arithmetic>(found - kArithmeticNames.begin());
 }
 
+/// The node because of which a member runs as its file has it, if any does.
+std::string why_alone(const std::vector<MemberFacts>& members) {
+  return std::ranges::max(members, {}, &MemberFacts::runs_alone).runs_alone;
+}
+
+Json to_json(const Rounding& rounding) {
+  return {{"rows", rounding.n_rows},
+          {"mean_shift", rounding.mean_shift},
+          {"variance_change", rounding.variance_change}};
+}
+
 /// Empty if nothing speaks against it.
-std::string why_not_fp16(const Settings& settings, const Analysis& model, bool is_on_gpu) {
+std::string why_not_fp16(const Settings& settings, const std::vector<MemberFacts>& members,
+                         bool is_on_gpu) {
   if (!is_on_gpu) return kOnCpu;
-  if (std::ranges::none_of(model.sites, &Site::is_on))
+  if (!std::ranges::all_of(members, &MemberFacts::n_sites))
     return "nothing is drawn, so there is no Monte Carlo error to weigh rounding against";
   if (settings.no_audit || settings.no_rewrites) return "the audit or the rewrites are off";
-  if (!model.runs_alone.empty()) return "the model runs as its file has it";
-  return model.has_half_precision ? "the model has 16-bit values of its own, which it keeps" : "";
+  if (!why_alone(members).empty()) return "the model runs as its file has it";
+  return std::ranges::any_of(members, &MemberFacts::has_half_precision)
+             ? "the model has 16-bit values of its own, which it keeps"
+             : "";
 }
 
 }  // namespace
@@ -39,30 +54,24 @@ void use_precision(const std::string& precision, const std::optional<Gpu>& gpu) 
     refuse("--precision {} needs hardware for it, which this {} lacks", precision,
            gpu ? gpu->name : "CPU");
   }
-  // Left alone, cuDNN rounds float32 to TF32, and may pick kernels whose sums vary between runs.
-  // A plan's convolutions ask for TF32 themselves.
-  at::globalContext().setAllowTF32CuDNN(false);
-  at::globalContext().setAllowTF32CuBLAS(precision == "tf32");
-  at::globalContext().setDeterministicCuDNN(true);
-  // cuBLAS would add the parts of a long sum in 16 bits.
-  at::globalContext().setAllowFP16ReductionCuBLAS(false);
-  at::globalContext().setAllowBF16ReductionCuBLAS(false);
+  set_torch_flags(precision);
 }
 
-Precision::Precision(const Settings& settings, const Analysis& model, bool is_on_gpu)
+Precision::Precision(const Settings& settings, const std::vector<MemberFacts>& members,
+                     bool is_on_gpu)
     : asked_(settings.precision),
-      float32_(is_on_gpu && !settings.no_rewrites && model.runs_alone.empty()
+      float32_(is_on_gpu && !settings.no_rewrites && why_alone(members).empty()
                    ? Arithmetic::kSplit
                    : Arithmetic::kFloat) {
   if (asked_ == "auto") {
-    why_ = why_not_fp16(settings, model, is_on_gpu);
+    why_ = why_not_fp16(settings, members, is_on_gpu);
     arithmetic_ = why_.empty() ? Arithmetic::kHalf : float32_;
     return;
   }
   arithmetic_ = asked_ == "fp32" ? float32_ : arithmetic_named(asked_);
-  if (!is_float32(arithmetic_) && !model.runs_alone.empty()) {
+  if (!is_float32(arithmetic_) && !why_alone(members).empty()) {
     refuse("--precision {} is not for this model, which runs as its file has it because of {}",
-           asked_, model.runs_alone);
+           asked_, why_alone(members));
   }
 }
 
@@ -84,7 +93,8 @@ void Precision::resume(const Json& before, int64_t n_rows_done) {
     step_back("the run that this one resumes was in float32");
   if (kept == Arithmetic::kFloat && arithmetic_ == Arithmetic::kSplit) arithmetic_ = kept;
   // A reason that the other run had from its device alone may not hold here.
-  if (!before.is_null() && !before.at("why").get<std::string>().empty() && before.at("why") != kOnCpu)
+  if (!before.is_null() && !before.at("why").get<std::string>().empty() &&
+      before.at("why") != kOnCpu)
     why_ = before.at("why");
   if (kept == Arithmetic::kHalf && is_float32(arithmetic_) && n_rows_done > 0)
     why_ += fmt::format(". The first {} rows were done in fp16", n_rows_done);
@@ -136,14 +146,11 @@ Json Precision::describe(const Rounding& rounding) const {
   return json;
 }
 
-Json to_json(const Rounding& rounding) {
-  return {{"rows", rounding.n_rows},
-          {"mean_shift", rounding.mean_shift},
-          {"variance_change", rounding.variance_change}};
-}
-
-Rounding rounding_from(const Json& json) {
-  return {json.at("rows"), json.at("mean_shift"), json.at("variance_change")};
+Rounding merge_over_ranks(const World& world, const Rounding& own) {
+  Rounding all;
+  for (const Json& json : gather_json(world, to_json(own)))
+    all.merge({json.at("rows"), json.at("mean_shift"), json.at("variance_change")});
+  return all;
 }
 
 }  // namespace dropcast

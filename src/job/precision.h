@@ -6,7 +6,7 @@
 #include "audit/rounding.h"
 #include "dropcast/settings.h"
 #include "gpu/gpu.h"
-#include "tasks/task.h"
+#include "job/members.h"
 
 namespace dropcast {
 
@@ -22,7 +22,7 @@ class Precision {
  public:
   Precision() = default;
   /// The first to try. Refuses a request that the model can't have.
-  Precision(const Settings& settings, const Analysis& model, bool is_on_gpu);
+  Precision(const Settings& settings, const std::vector<MemberFacts>& members, bool is_on_gpu);
 
   Arithmetic arithmetic() const { return arithmetic_; }
   /// "fp32", "tf32", "fp16" or "bf16".
@@ -52,7 +52,7 @@ class Precision {
   std::string why_;                          ///< Why `auto` is not fp16.
 };
 
-Json to_json(const Rounding& rounding);
-Rounding rounding_from(const Json& json);
+/// Collective.
+Rounding merge_over_ranks(const World& world, const Rounding& own);
 
 }  // namespace dropcast

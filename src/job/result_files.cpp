@@ -1,6 +1,7 @@
 #include "job/result_files.h"
 
-#include "job/recorder.h"
+#include "job/finish.h"
+#include "job/sample_files.h"
 #include "results/pictures.h"
 #include "support/errors.h"
 
@@ -14,16 +15,23 @@ std::string bytes_text(double n_bytes) {
   return fmt::format("{:.3g} {}", n_bytes, kUnits.at(unit));
 }
 
-/// What `finish_rows` gives for one row. No task refuses a NaN.
-Arrays example_arrays(const Setup& setup) {
-  const Features& features = setup.example_features;
-  const auto options = at::device(setup.device).dtype(at::kDouble);
+/// What `make_arrays` gives for one row. No task refuses a NaN.
+Arrays example_arrays(const CompiledModel& model, const Feed& feed) {
+  const Features& features = model.example_features;
+  const at::Device device = model.cluster.device();
+  const auto options = at::device(device).dtype(at::kDouble);
   Moments moments{1, at::full({1, 1, 1}, NAN, options).expand({1, features.values.size(2), 2})};
   if (features.log_density.defined()) moments.log_sum = at::zeros({1}, options);
-  const Batch row = setup.examples.map(
-      [&](const at::Tensor& rows) { return take_rows(rows, {0, 1}).to(setup.device); });
-  const Estimate estimate = Estimate::of(moments);
-  return make_arrays(setup, row, estimate, setup.scores_plain_pass() ? estimate : Estimate());
+  const Batch row =
+      feed.examples.map([&](const at::Tensor& rows) { return take_rows(rows, {0, 1}).to(device); });
+  const bool is_scored = source_for(model, feed, 0, {}).is_scored;
+  Estimates estimates{std::vector(model.grid.n_members, Estimate::of(moments)), {}};
+  if (is_scored && model.has_plain_pass()) estimates.plain = estimates.sampled;
+  return make_arrays(model, row, estimates, is_scored);
+}
+
+bool is_for_other_metrics(const std::string& array) {
+  return array.starts_with(kPlainPrefix) || array.starts_with("member_");
 }
 
 double row_bytes(const Array& array, const Parts& parts) {
@@ -44,9 +52,19 @@ double line_bytes(const Columns& columns) {
 
 }  // namespace
 
-bool is_of_set(const std::string& array, const SetSpan& span) {
-  if (array.starts_with(kPlainPrefix)) return span.has_labels && span.prefix.empty();
-  return span.has_labels || !(array.starts_with("label") || array == "log_likelihood");
+RowSource source_for(const CompiledModel& model, const Feed& feed, size_t set, Range rows) {
+  const Settings& settings = model.settings;
+  const SetInfo& info = feed.sets[set];
+  const bool has_own_samples =
+      settings.save_samples || settings.augment.saves_inputs || compares_samples(settings);
+  return {feed, set, rows,
+          info.is_main() && info.has_labels && !model.task().scored_arrays().empty(),
+          info.is_main() ? has_own_samples : info.prefix == kTargetPrefix};
+}
+
+bool is_of_set(const std::string& array, const SetInfo& set) {
+  if (is_for_other_metrics(array)) return set.is_main();
+  return set.has_labels || !(array.starts_with("label") || array == "log_likelihood");
 }
 
 bool is_by_token(const std::string& array) {
@@ -54,31 +72,41 @@ bool is_by_token(const std::string& array) {
          !array.starts_with(kColumnPrefix);
 }
 
-Columns columns_from(const Task& task, const Arrays& arrays, const SetSpan& span) {
+Columns columns_from(const Task& task, const Arrays& arrays, const SetInfo& set) {
   ArrayStore held;
   for (const auto& [name, rows] : arrays) {
-    if (is_of_set(name, span)) held.hold(name, rows);
+    if (is_of_set(name, set)) held.hold(name, rows);
   }
   return task.columns({held, ""}, {0, arrays[0].rows.size(0)});
 }
 
-ResultFiles::ResultFiles(const Setup& setup) : setup_(setup) {
-  const Arrays example = example_arrays(setup);
-  columns_ = columns_from(setup.part_task(), example, setup.dataset->spans()[0]);
-  add_sets(example);
-  add_last_files(example);
-  for (const std::string& name : setup.settings.keep) {
+ResultFiles::ResultFiles(const CompiledModel& model, const Feed& feed, int64_t n_done)
+    : settings_(model.settings), is_open_ended_(count_rows(feed.sets) == kOpenEnded) {
+  const Arrays example = example_arrays(model, feed);
+  columns_ = columns_from(model.part_task(), example, feed.sets[0]);
+  const std::vector<Range> done = rows_among(feed.sets, {0, n_done});
+  // Without a length, the sizes are those of one row.
+  const auto counted = [&](int64_t n_rows) {
+    return is_open_ended_ ? 1 : static_cast<double>(n_rows);
+  };
+  for (size_t i = 0; i < feed.sets.size(); ++i) {
+    const double n_left = counted(feed.sets[i].n_rows - done[i].end);
+    add_set(model, example, feed.sets[i], n_left);
+    if (source_for(model, feed, i, {}).keeps_samples) add_samples(model, feed.sets[i], n_left);
+  }
+  add_last_files(model, example, counted(feed.sets[0].n_rows));
+  for (const std::string& name : settings_.keep) {
     if (std::ranges::count(choices_, name) > 0) continue;
     refuse("--keep names {:?}, which this job does not write. It has: {}", name,
            fmt::join(choices_, ", "));
   }
   for (Column& column : columns_) column.values = at::Tensor();
-  if (setup.settings.keep.empty()) columns_.clear();
+  if (settings_.keep.empty()) columns_.clear();
 }
 
 bool ResultFiles::is_named(const std::string& name) {
   choices_.push_back(name);
-  return setup_.settings.keep.empty() || std::ranges::count(setup_.settings.keep, name) > 0;
+  return settings_.keep.empty() || std::ranges::count(settings_.keep, name) > 0;
 }
 
 void ResultFiles::add(const std::string& name, double n_bytes, bool is_asked_for, bool is_needed) {
@@ -92,61 +120,60 @@ void ResultFiles::add(const std::string& name, double n_bytes, bool is_asked_for
   }
 }
 
-void ResultFiles::add_sets(const Arrays& example) {
-  const bool calibrates = setup_.settings.calibration.has_labels();
-  for (const SetSpan& span : setup_.dataset->spans()) {
-    const auto n_left =
-        static_cast<double>(std::max<int64_t>(span.positions.overlap(setup_.rows).size(), 0));
-    const std::vector<std::string> read =
-        setup_.task->arrays_read(span.has_labels || (calibrates && span.prefix.empty()));
-    for (const Array& array : example) {
-      if (!is_of_set(array.name, span)) continue;
-      const bool is_needed = !is_by_token(array.name) || array.name == "n_samples" ||
-                             array.name.starts_with(kPlainPrefix) ||
-                             std::ranges::count(read, array.name) > 0;
-      add(span.prefix + array.name, n_left * row_bytes(array, setup_.plan.parts),
-          is_named(span.prefix + array.name), is_needed);
-    }
-    if (setup_.settings.keep.empty() || span.prefix == kCalibrationPrefix) continue;
-    for (const Column& column : columns_) {
-      add(span.prefix + kColumnPrefix + column.name,
-          n_left * static_cast<double>(column.values.element_size()), false, true);
-    }
+void ResultFiles::add_set(const CompiledModel& model, const Arrays& example, const SetInfo& set,
+                          double n_left) {
+  const std::vector<std::string> read = model.task().arrays_read(
+      set.has_labels || (settings_.calibration.has_labels() && set.is_main()));
+  for (const Array& array : example) {
+    if (!is_of_set(array.name, set)) continue;
+    const bool is_needed = !is_by_token(array.name) || array.name == "n_samples" ||
+                           is_for_other_metrics(array.name) ||
+                           std::ranges::count(read, array.name) > 0;
+    add(set.prefix + array.name, n_left * row_bytes(array, model.parts()),
+        is_named(set.prefix + array.name), is_needed);
+  }
+  if (settings_.keep.empty() || !(set.is_main() || set.prefix == kOodPrefix)) return;
+  for (const Column& column : columns_) {
+    add(set.prefix + kColumnPrefix + column.name,
+        n_left * static_cast<double>(column.values.element_size()), false, true);
   }
 }
 
-void ResultFiles::add_last_files(const Arrays& example) {
-  const Settings& settings = setup_.settings;
-  const Range main = setup_.dataset->spans()[0].positions;
-  const auto n_rows = static_cast<double>(main.size());
-  for (const auto& [name, shape] : setup_.task->samples()) {
-    if (!setup_.saves_samples()) break;
-    is_named(name);
-    add(name,
-        static_cast<double>(std::max<int64_t>(main.overlap(setup_.rows).size(), 0)) *
-            static_cast<double>(settings.samples) *
-            static_cast<double>(c10::multiply_integers(shape)) *
-            static_cast<double>(setup_.example_features.values.element_size()),
-        true, true);
+void ResultFiles::add_samples(const CompiledModel& model, const SetInfo& set, double n_left) {
+  const auto n_bytes = static_cast<double>(model.grid.n_members * model.grid.n_samples) *
+                       static_cast<double>(model.example_features.values.element_size());
+  for (const auto& [name, shape] : sample_arrays(model.task(), set)) {
+    const bool is_asked_for = settings_.save_samples || name == "augmented";
+    if (is_asked_for) is_named(name);
+    add(name, n_left * n_bytes * static_cast<double>(c10::multiply_integers(shape)), is_asked_for,
+        true);
   }
-  for (const std::string& name : setup_.task->calibrated_arrays()) {
-    if (settings.calibration.has_labels())
-      add(name, n_rows * row_bytes(example[0], setup_.plan.parts), is_named(name), true);
+}
+
+void ResultFiles::add_last_files(const CompiledModel& model, const Arrays& example, double n_rows) {
+  for (const std::string& name : model.task().calibrated_arrays()) {
+    if (settings_.calibration.has_labels())
+      add(name, n_rows * row_bytes(example[0], model.parts()), is_named(name), true);
   }
-  std::vector<std::string> others = setup_.task->other_files();
+  if (!settings_.target.inputs.empty()) {
+    is_named("epig");
+    add("epig", n_rows * 4, true, true);
+  }
+  std::vector<std::string> others = model.task().other_files();
   if (is_named("predictions")) {
     others.emplace_back("predictions.csv");
     kept_bytes_ += n_rows * line_bytes(columns_);
   } else {
     passing_.insert("predictions.csv");
   }
-  if (settings.task.most_uncertain > 0) others.emplace_back("most_uncertain.csv");
+  if (settings_.task.most_uncertain > 0) others.emplace_back("most_uncertain.csv");
   names_.insert(names_.end(), others.begin(), others.end());
   names_.insert(names_.end(), {"summary.json", "report.html", kThumbnails + ".npy"});
 }
 
 std::string ResultFiles::size_text() const {
-  std::string text = "writing about " + bytes_text(kept_bytes_);
+  std::string text =
+      "writing about " + bytes_text(kept_bytes_) + (is_open_ended_ ? " for each row" : "");
   if (passing_bytes_ == 0) return text;
   return fmt::format("{}, and {} more until the metrics are done", text,
                      bytes_text(passing_bytes_));
@@ -154,7 +181,7 @@ std::string ResultFiles::size_text() const {
 
 void ResultFiles::check_room() const {
   std::error_code unknown;
-  const auto disk = std::filesystem::space(setup_.settings.out, unknown);
+  const auto disk = std::filesystem::space(settings_.out, unknown);
   // Some network file systems give no size.
   if (unknown || disk.capacity == 0 ||
       kept_bytes_ + passing_bytes_ <= static_cast<double>(disk.available))
@@ -162,8 +189,8 @@ void ResultFiles::check_room() const {
   refuse(
       "the job would be {}, and the disk of {} has {} free. Choose another --out, or fewer results "
       "with --keep{}",
-      size_text(), setup_.settings.out.string(), bytes_text(static_cast<double>(disk.available)),
-      setup_.saves_samples() ? " and without saving the samples" : "");
+      size_text(), settings_.out.string(), bytes_text(static_cast<double>(disk.available)),
+      settings_.save_samples ? " and without saving the samples" : "");
 }
 
 }  // namespace dropcast

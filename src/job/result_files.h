@@ -2,7 +2,8 @@
 
 #include <set>
 
-#include "job/setup.h"
+#include "job/compiled_model.h"
+#include "job/feed.h"
 
 namespace dropcast {
 
@@ -10,8 +11,9 @@ namespace dropcast {
 /// metrics need is written too, and goes when they are done.
 class ResultFiles {
  public:
-  /// Refuses a name in `--keep` that is no result of this job.
-  explicit ResultFiles(const Setup& setup);
+  /// Refuses a name in `--keep` that is no result of this job. The first `n_done` rows of the sets
+  /// are written already.
+  ResultFiles(const CompiledModel& model, const Feed& feed, int64_t n_done);
 
   /// Whether the array is written at all. The name has its set's prefix.
   bool writes(const std::string& array) const { return written_.contains(array); }
@@ -29,12 +31,15 @@ class ResultFiles {
   void check_room() const;
 
  private:
-  void add_sets(const Arrays& example);
-  void add_last_files(const Arrays& example);
+  void add_set(const CompiledModel& model, const Arrays& example, const SetInfo& set,
+               double n_left);
+  void add_samples(const CompiledModel& model, const SetInfo& set, double n_left);
+  void add_last_files(const CompiledModel& model, const Arrays& example, double n_rows);
   void add(const std::string& name, double n_bytes, bool is_asked_for, bool is_needed);
   bool is_named(const std::string& name);
 
-  const Setup& setup_;
+  const Settings& settings_;
+  bool is_open_ended_;
   std::vector<std::string> choices_;
   std::set<std::string> written_;
   std::set<std::string> passing_;
@@ -44,13 +49,16 @@ class ResultFiles {
   double passing_bytes_ = 0;
 };
 
-/// Whether a set has an array of that name, of those that `finish_rows` gives.
-bool is_of_set(const std::string& array, const SetSpan& span);
+/// What is to be done with those rows of that set.
+RowSource source_for(const CompiledModel& model, const Feed& feed, size_t set, Range rows);
+
+/// Whether a set has an array of that name, of those that `make_arrays` gives.
+bool is_of_set(const std::string& array, const SetInfo& set);
 
 /// Whether such an array has an axis of tokens, and so comes in parts where rows do.
 bool is_by_token(const std::string& array);
 
 /// The columns of those rows, from their arrays.
-Columns columns_from(const Task& task, const Arrays& arrays, const SetSpan& span);
+Columns columns_from(const Task& task, const Arrays& arrays, const SetInfo& set);
 
 }  // namespace dropcast

@@ -3,11 +3,10 @@
 #include <torch/version.h>
 
 #include "cluster/nccl.h"
-#include "job/settings.h"
+#include "job/agreement.h"
+#include "options/option.h"
 #include "results/pictures.h"
-#include "results/progress.h"
 #include "results/report.h"
-#include "support/errors.h"
 
 namespace dropcast {
 namespace {
@@ -31,19 +30,33 @@ Json describe_tiles(const Tiling& tiling) {
           {"tile_samples", tiling.tile_samples}};
 }
 
-Json describe_work(const Setup& setup) {
-  Json work = {{"row_groups", setup.grid.n_row_groups},
-               {"sample_groups", setup.grid.group_size},
-               {"rewrites", kRewritesNames.at(static_cast<size_t>(setup.plan.rewrites))},
-               {"shared_part_divided", setup.sampling.tiling.divides_shared},
-               {"batch_rows", setup.sampling.tiling.batch_rows},
-               {"padding_trimmed", setup.sampling.tiling.trims},
-               {"shared_flops_per_row", setup.model.dense_flops.first},
-               {"sampled_flops_per_row", setup.model.dense_flops.second}};
-  if (!setup.model.runs_alone.empty()) work["runs_alone_because_of"] = setup.model.runs_alone;
-  if (setup.plan.parts.divides_rows()) work["part_tokens"] = setup.plan.parts.length;
-  if (!setup.device.is_cpu()) work["plain_paths"] = list_plain_paths(setup);
-  work.update(describe_tiles(setup.sampling.tiling));
+std::vector<std::string> list_plain_paths(const CompiledModel& model) {
+  std::vector<std::string> notes = model.plain_paths;
+  for (const Member& member : model.members) {
+    if (member.plan.plain_sites.empty()) continue;
+    notes.push_back(fmt::format("the sites {}: no fast kernel takes their dtype or shape",
+                                some_names(member.plan.plain_sites)));
+  }
+  return notes;
+}
+
+/// Of the first member.
+Json describe_work(const CompiledModel& model) {
+  const Member& first = model.members[0];
+  const Tiling& tiling = first.sampling.tiling;
+  Json work = {{"row_groups", model.grid.n_row_groups},
+               {"sample_groups", model.grid.group_size},
+               {"rewrites", kRewritesNames.at(static_cast<size_t>(first.plan.rewrites))},
+               {"shared_part_divided", tiling.divides_shared},
+               {"batch_rows", tiling.batch_rows},
+               {"padding_trimmed", tiling.trims},
+               {"shared_flops_per_row", first.analysis->dense_flops.first},
+               {"sampled_flops_per_row", first.analysis->dense_flops.second}};
+  if (!first.analysis->runs_alone.empty())
+    work["runs_alone_because_of"] = first.analysis->runs_alone;
+  if (model.parts().divides_rows()) work["part_tokens"] = model.parts().length;
+  if (!model.cluster.device().is_cpu()) work["plain_paths"] = list_plain_paths(model);
+  work.update(describe_tiles(tiling));
   return work;
 }
 
@@ -54,38 +67,55 @@ Json describe_audit(const AuditTotals& totals) {
           {"largest_difference", totals.largest_difference}};
 }
 
-Json describe_audit(const Setup& setup, const Json& ranks) {
+Json describe_audit(const CompiledModel& model, const Json& ranks) {
   AuditTotals totals;
   for (const Json& rank : ranks) {
     const Json& audit = rank["audit"];
-    totals.n_rows += audit["rows"].get<int64_t>();
-    totals.n_values += audit["values"].get<int64_t>();
-    totals.n_sensitive += audit["sensitive_values"].get<int64_t>();
-    totals.largest_difference =
-        std::max(totals.largest_difference, audit["largest_difference"].get<double>());
+    totals.merge(
+        {audit["rows"], audit["values"], audit["largest_difference"], audit["sensitive_values"]});
   }
   Json json = describe_audit(totals);
-  json.update({{"tolerance", setup.make_auditor().tolerance()}, {"mismatches", setup.mismatches}});
+  json.update({{"tolerance", model.members[0].make_auditor().tolerance()},
+               {"mismatches", model.mismatches}});
   return json;
 }
 
-void list_uncertain_rows(const Setup& setup, const SetArrays& main, Json& summary) {
-  const TaskSettings& settings = setup.settings.task;
-  ArrayStore& store = main.store;
-  const std::string score = settings.rank_by.empty() ? setup.task->scores()[0] : settings.rank_by;
-  const Shape ranked = find_most_uncertain(*setup.task, main, score,
-                                           std::max(settings.most_uncertain, kReportedRows));
+Json describe_members(const CompiledModel& model, const SetArrays& main) {
+  const std::vector<Json> metrics = score_members(model.task(), main);
+  Json members = Json::array();
+  for (const std::filesystem::path& path : models_of(model.settings)) {
+    const size_t index = members.size();
+    members.push_back(
+        {{"model", path}, {"metrics", metrics.empty() ? Json::object() : metrics[index]}});
+    members.back().update(model.facts[index].description);
+  }
+  return members;
+}
+
+void list_uncertain_rows(const FinishedRun& run, const SetArrays& main, Json& summary) {
+  const Settings& settings = run.model.settings;
+  const Task& task = run.model.task();
+  const std::string score =
+      settings.task.rank_by.empty() ? task.scores()[0] : settings.task.rank_by;
+  const Shape ranked =
+      run.choice.positions.empty()
+          ? rank_rows(task, main, score, std::max(settings.task.most_uncertain, kReportedRows),
+                      settings.seed)
+          : run.choice.positions;
   const auto first = [&](int64_t n) {
     return Shape(ranked.begin(), ranked.begin() + std::min(n, std::ssize(ranked)));
   };
-  summary["most_uncertain"] = {
-      {"by", score}, {"rows", table_rows(*setup.task, main, setup.names, first(kReportedRows))}};
-  store_thumbnails(store, first(kReportedRows), [&](int64_t position) {
-    return setup.dataset->read({position, position + 1}).inputs[0][0];
-  });
-  if (settings.most_uncertain == 0) return;
-  write_table(store.folder() / "most_uncertain.csv", *setup.task, main, setup.names,
-              first(settings.most_uncertain));
+  Json& listed = summary["most_uncertain"];
+  listed = {{"by", score}, {"rows", table_rows(task, main, run.feed.names, first(kReportedRows))}};
+  if (!run.choice.gains.empty()) listed["gains"] = run.choice.gains;
+  const Inputs& inputs =
+      run.feed.dataset.value().main();  // NOLINT(bugprone-unchecked-optional-access)
+  if (is_picture(run.feed.examples.inputs[0][0]) && inputs.can_go_back())
+    store_thumbnails(
+        main.store, inputs.gather(main["rows"].gather(at::tensor(first(kReportedRows)))).inputs[0]);
+  if (settings.task.most_uncertain == 0) return;
+  write_table(main.store.folder() / "most_uncertain.csv", task, main, run.feed.names,
+              first(settings.task.most_uncertain));
 }
 
 Json describe_placement(const Placement& placement) {
@@ -97,95 +127,99 @@ Json describe_placement(const Placement& placement) {
   return json;
 }
 
-Json describe_sites(const std::vector<Site>& sites) {
-  return collect(sites, [](const Site& site) {
-    return Json{{"name", site.name},
-                {"class", site.module_type},
-                {"kind", site.kind_text()},
-                {"rate", site.is_dropout() ? Json(site.rate) : Json()},
-                {"number", site.stream.site}};
-  });
-}
-
 }  // namespace
 
-std::vector<std::string> list_plain_paths(const Setup& setup) {
-  std::vector<std::string> notes = setup.kernel_notes;
-  if (!setup.plan.plain_sites.empty()) {
-    notes.push_back(fmt::format("the sites {}: no fast kernel takes their dtype or shape",
-                                some_names(setup.plan.plain_sites)));
+std::vector<std::string> opening_lines(const CompiledModel& model, int64_t n_rows, int64_t n_done) {
+  const int n_ranks = model.world().size();
+  int64_t n_sites = 0;
+  for (const MemberFacts& member : model.facts) n_sites += member.n_sites;
+  std::vector<std::string> lines{fmt::format(
+      "rows {}, {}samples {}, sites {}, on {} {} rank{} ({}), in {}",
+      n_rows == kOpenEnded ? "as they come" : std::to_string(n_rows),
+      model.grid.n_members > 1 ? fmt::format("members {}, ", model.grid.n_members) : "",
+      model.settings.samples, n_sites, n_ranks, model.cluster.device().is_cpu() ? "CPU" : "GPU",
+      n_ranks == 1 ? "" : "s", model.group.transport->name(), model.precision.name())};
+  if (!model.group.why_not_nccl.empty())
+    lines.push_back("using MPI, since NCCL can't serve: " + model.group.why_not_nccl);
+  for (const MemberFacts& member : model.facts) {
+    if (member.runs_alone.empty()) continue;
+    lines.push_back(
+        fmt::format("rows and samples run one at a time, since the graph does not show that {} "
+                    "keeps rows apart",
+                    member.runs_alone));
   }
-  return notes;
+  for (const std::string& note : list_plain_paths(model))
+    lines.push_back("taking the plain path for " + note);
+  if (n_done > 0) lines.push_back(fmt::format("resuming from row {}", n_done));
+  return lines;
 }
 
-Json describe_ranks(const Setup& setup, const Outcome& outcome, const PhaseTimes& times) {
-  Json mine = {{"rank", setup.world.rank()}};
-  mine.update(describe_placement(setup.placements[setup.world.rank()]));
-  mine["row_group"] = setup.grid.row_group(setup.world.rank());
-  mine["samples"] = {setup.samples().begin, setup.samples().end};
-  if (!setup.device.is_cpu()) mine["replayed_tiles"] = outcome.n_replayed_tiles;
-  mine["audit"] = describe_audit(outcome.audited);
-  if (outcome.shrunk) mine["shrunk_to"] = describe_tiles(*outcome.shrunk);
+Json describe_ranks(const CompiledModel& model, const Notes& notes) {
+  const int rank = model.world().rank();
+  Json mine = {{"rank", rank}};
+  mine.update(describe_placement(model.cluster.placement()));
+  mine["row_group"] = model.grid.row_group(rank);
+  const auto position = [&](const Member& member, int64_t sample) {
+    return member.index * model.grid.n_samples + sample;
+  };
+  mine["samples"] = {position(model.members.front(), model.members.front().samples.begin),
+                     position(model.members.back(), model.members.back().samples.end)};
+  if (model.grid.n_members > 1) mine["members"] = collect(model.members, &Member::index);
+  if (!model.cluster.device().is_cpu()) mine["replayed_tiles"] = notes.n_replayed_tiles;
+  mine["audit"] = describe_audit(notes.audited);
+  if (notes.shrunk) mine["shrunk_to"] = describe_tiles(*notes.shrunk);
   for (size_t i = 0; i < kPhaseNames.size(); ++i)
-    mine["seconds"][kPhaseNames.at(i)] = times.seconds(i);
-  return collect(setup.world.all().all_gather(json_text(mine)),
-                 [](const std::string& text) { return Json::parse(text); });
+    mine["seconds"][kPhaseNames.at(i)] = notes.times.seconds(i);
+  return gather_json(model.world(), mine);
 }
 
-Json publish_results(const Setup& setup, const Recorder& recorder, const Json& ranks,
-                     const RunTimes& times) {
+Json publish_results(const FinishedRun& run, Folder& folder) {
   const Stopwatch watch;
-  ArrayStore& store = recorder.store();
-  const auto keeps = std::bind_front(&ResultFiles::keeps, &recorder.files());
-  const SetArrays main{store, "", recorder.files().stored_columns()};
-  std::vector<Site> sites = setup.model.sites;
-  std::erase_if(sites, [](const Site& site) { return !site.is_on(); });
+  const CompiledModel& model = run.model;
+  ArrayStore& store = run.recorder.store();
+  const auto keeps = std::bind_front(&ResultFiles::keeps, &run.recorder.files());
+  const SetArrays main{store, "", run.recorder.files().stored_columns()};
   Json summary = {{"format_version", kFormatVersion},
-                  {"rows", setup.dataset->main().n_rows()},
-                  {"resumed_from_row", setup.rows.begin}};
+                  {"rows", main.n_rows()},
+                  {"resumed_from_row", run.resumed_from}};
   // A task whose predictions are not its rows replaces the table, and lists its own uncertain ones.
   if (keeps("predictions.csv"))
-    write_table(store.folder() / "predictions.csv", *setup.task, main, setup.names);
-  summary.update(evaluate(*setup.task, main));
-  if (!summary.contains("most_uncertain")) list_uncertain_rows(setup, main, summary);
-  summary.update({{"settings", all_settings(setup.settings)},
-                  {"versions", describe_versions()},
-                  {"model_format", setup.model_format},
-                  {"sites", describe_sites(sites)},
-                  {"frozen_norms", setup.model.frozen_norms},
-                  {"kept_in_eval", collect(setup.model.kept_in_eval,
-                                           [](const KeptModule& kept) {
-                                             return Json{{"module", kept.name}, {"why", kept.why}};
-                                           })},
-                  {"transport", setup.transport->name()},
-                  {"work", describe_work(setup)},
-                  {"precision", setup.precision.describe(setup.rounding)},
-                  {"audit", describe_audit(setup, ranks)},
-                  {"ranks", ranks},
-                  {"identity", setup.identity.get()}});
-  if (!setup.transport_note.empty()) summary["why_not_nccl"] = setup.transport_note;
-  summary["seconds"] = {
-      {"start_up", times.start_up_s}, {"steps", times.steps_s}, {"metrics", watch.seconds()}};
+    write_table(store.folder() / "predictions.csv", model.task(), main, run.feed.names);
+  summary.update(score_results(model.task(), main));
+  if (!summary.contains("most_uncertain")) list_uncertain_rows(run, main, summary);
+  summary.update({{"settings", settings_json(model.settings, Option::Scope::kOwn)},
+                  {"versions", describe_versions()}});
+  summary.update(model.facts[0].description);
+  if (model.grid.n_members > 1) summary["members"] = describe_members(model, main);
+  summary.update({{"transport", model.group.transport->name()},
+                  {"work", describe_work(model)},
+                  {"precision", model.precision.describe(run.rounding)},
+                  {"audit", describe_audit(model, run.ranks)},
+                  {"ranks", run.ranks}});
+  run.identity.add_to(summary, run.recorder.n_done());
+  if (!model.group.why_not_nccl.empty()) summary["why_not_nccl"] = model.group.why_not_nccl;
+  summary["seconds"] = {{"start_up", run.times.start_up_s},
+                        {"steps", run.times.steps_s},
+                        {"selection", run.times.selection_s},
+                        {"metrics", watch.seconds()}};
   write_report(Json::parse(json_text(summary)), store);
-  setup.folder->publish(summary, keeps);
+  folder.publish(summary, keeps);
   return summary;
 }
 
 std::string closing_text(const Json& summary) {
-  const Json& settings = summary["settings"];
-  std::string text =
-      fmt::format("dropcast: {} rows x {} samples in {}\n", summary["rows"].dump(),
-                  settings["samples"].dump(), duration_text(summary["seconds"]["steps"]));
+  std::string text = fmt::format(
+      "{} rows x {}{} samples in {}", summary["rows"].dump(),
+      summary.contains("members") ? fmt::format("{} members x ", summary["members"].size()) : "",
+      summary["settings"]["samples"].dump(), duration_text(summary["seconds"]["steps"]));
   const Json plain = summary.value("plain_metrics", Json::object());
   for (const auto& [name, value] : summary["metrics"].items()) {
     if (!value.is_number()) continue;
-    text += fmt::format("  {:<22}{:>10.4f}", name, value.get<double>());
+    text += fmt::format("\n  {:<22}{:>10.4f}", name, value.get<double>());
     if (plain.value(name, Json()).is_number())
       text += fmt::format("   (plain pass {:.4f})", plain[name].get<double>());
-    text += '\n';
   }
-  return text + fmt::format("dropcast: the results are in {}; open report.html there\n",
-                            settings["out"].get<std::string>());
+  return text;
 }
 
 }  // namespace dropcast

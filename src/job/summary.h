@@ -1,26 +1,40 @@
 #pragma once
 
-#include "job/steps.h"
+#include "job/recorder.h"
+#include "select/choice.h"
 
 namespace dropcast {
 
 struct RunTimes {
   double start_up_s = 0;
   double steps_s = 0;
-  PhaseTimes phases;
+  double selection_s = 0;
 };
 
-/// What runs without a fast kernel on a GPU, each with the reason.
-std::vector<std::string> list_plain_paths(const Setup& setup);
+/// A run whose rows are all stored, as rank 0 has it.
+struct FinishedRun {
+  const CompiledModel& model;
+  const Feed& feed;
+  const Identity& identity;
+  const Recorder& recorder;
+  const Choice& choice;
+  const Json& ranks;
+  const Rounding& rounding;
+  const RunTimes& times;
+  int64_t resumed_from = 0;
+};
 
-/// Collective. One entry for each rank: where it ran and its time by phase.
-Json describe_ranks(const Setup& setup, const Outcome& outcome, const PhaseTimes& times);
-/// On rank 0, once every row is stored: works out the metrics, writes the files for people, and
-/// publishes the results. Returns the summary.
-Json publish_results(const Setup& setup, const Recorder& recorder, const Json& ranks,
-                     const RunTimes& times);
+/// What a job says before it samples `n_rows`.
+std::vector<std::string> opening_lines(const CompiledModel& model, int64_t n_rows, int64_t n_done);
 
-/// A few lines for the end of a run.
+/// Collective. Where each rank ran, and how it went.
+Json describe_ranks(const CompiledModel& model, const Notes& notes);
+
+/// Scores the stored arrays, writes the tables and the report, and makes the results whole. Returns
+/// the summary.
+Json publish_results(const FinishedRun& run, Folder& folder);
+
+/// What a job says of that summary.
 std::string closing_text(const Json& summary);
 
 }  // namespace dropcast

@@ -139,6 +139,22 @@ class ExportFile final : public ModelFile {
   }
   Model model(const Tensors& /*examples*/) const override { return model_; }
 
+  std::unique_ptr<ModelFile> with_weights(const std::vector<std::string>& names,
+                                          const Tensors& values) const override {
+    std::map<std::string, at::Tensor> by_name;
+    for (size_t i = 0; i < names.size(); ++i) by_name[names[i]] = values[i];
+    auto other = std::make_unique<ExportFile>(*this);
+    for (auto& [value, weight] : other->model_.graph.weights) {
+      const auto given = by_name.find(weight.name);
+      if (given == by_name.end()) continue;
+      // The graph's views rely on the strides.
+      weight.tensor = given->second.strides() == weight.tensor.strides()
+                          ? given->second.to(weight.tensor.device())
+                          : at::empty_like(weight.tensor).copy_(given->second);
+    }
+    return other;
+  }
+
  private:
   void read_notes(const json& notes) {
     model_.is_our_export = true;

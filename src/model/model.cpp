@@ -2,6 +2,7 @@
 
 #include <caffe2/serialize/inline_container.h>
 
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -20,7 +21,10 @@ constexpr std::string_view kHowToSave =
 std::unique_ptr<ModelFile> open_archive(const std::filesystem::path& path, at::Device device) {
   caffe2::serialize::PyTorchStreamReader archive(path.string());
   if (archive.hasRecord("models/model.json")) return open_export(archive, device);
-  if (archive.hasRecord("constants.pkl")) return open_script(path, device);
+  if (archive.hasRecord("constants.pkl")) {
+    std::ifstream content(path, std::ios::binary);
+    return open_script(content, device);
+  }
   if (archive.hasRecord("data.pkl")) {
     refuse("{} was written by torch.save: a state_dict or a pickled module holds no graph. {}",
            path.string(), kHowToSave);
@@ -57,6 +61,17 @@ std::unique_ptr<ModelFile> open_model(const std::filesystem::path& path, at::Dev
     refuse("the model file {} is cut short, damaged, or from a PyTorch before 2.10: {}",
            path.string(), message.substr(0, message.find(". ")));
   }
+}
+
+std::unique_ptr<ModelFile> open_model(std::istream& content, at::Device device) {
+  caffe2::serialize::PyTorchStreamReader archive(&content);
+  if (archive.hasRecord("models/model.json")) return open_export(archive, device);
+  return open_script(content.seekg(0), device);
+}
+
+std::unique_ptr<ModelFile> ModelFile::with_weights(const std::vector<std::string>& /*names*/,
+                                                   const Tensors& /*values*/) const {
+  fail("the weights of a {} file can't be replaced", format());
 }
 
 void check_allowed(const std::string& op_name) {

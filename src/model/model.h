@@ -84,10 +84,15 @@ class ModelFile {
   /// The graph for inputs of just the shapes of `examples`: a batch for each of `inputs()`, or an
   /// undefined tensor for an optional one that is left out. Its inputs are the defined ones.
   virtual Model model(const Tensors& examples) const = 0;
+  /// The same with other values for some weights, which keep their shapes. Only for an export.
+  virtual std::unique_ptr<ModelFile> with_weights(const std::vector<std::string>& names,
+                                                  const Tensors& values) const;
 };
 
 /// Tells the format from the content, and refuses anything else, saying what it is.
 std::unique_ptr<ModelFile> open_model(const std::filesystem::path& path, at::Device device);
+/// For the content of such a file.
+std::unique_ptr<ModelFile> open_model(std::istream& content, at::Device device);
 
 /// Refuses an operation that a model must not contain, given its qualified name.
 void check_allowed(const std::string& op_name);

@@ -4,6 +4,7 @@
 #include <ATen/core/stack.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,6 +14,13 @@
 namespace dropcast {
 
 using Stack = torch::jit::Stack;
+
+/// What the sites without rows have drawn for some samples, which run one at a time. One counter
+/// serves several samples, so drawing them apart would waste most of it.
+struct BlockDraws {
+  Range samples;
+  std::map<std::pair<uint32_t, uint64_t>, at::Tensor> by_stream;
+};
 
 /// What one run of a graph computes: `n_samples` samples of each of `n_rows` rows. They are folded
 /// into one batch axis, on which the samples of a row are neighbours.
@@ -36,6 +44,8 @@ struct Tile {
   bool is_reference = false;
   /// int32 [1] on a GPU, or undefined. It is set to 1 when a value is beyond its format's range.
   at::Tensor overflow;
+  /// If set, a site without rows draws for all of its samples at once, and keeps them there.
+  BlockDraws* block = nullptr;
 
   int64_t batch_size() const { return n_rows * n_samples; }
 };

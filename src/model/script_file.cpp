@@ -23,8 +23,8 @@ std::string rate_text(const torch::jit::Module& module) {
 }
 
 /// The batch size of a trace's example, if the file has kept that.
-std::optional<int64_t> read_traced_rows(const std::filesystem::path& path) {
-  caffe2::serialize::PyTorchStreamReader archive(path.string());
+std::optional<int64_t> read_traced_rows(std::istream& content) {
+  caffe2::serialize::PyTorchStreamReader archive(&content);
   if (!archive.hasRecord("traced_inputs.pkl")) return std::nullopt;
   const c10::IValue examples = torch::jit::readArchiveAndTensors(
       "traced_inputs", "", "", std::nullopt, std::nullopt, at::Device(at::kCPU), archive);
@@ -39,10 +39,10 @@ std::optional<int64_t> read_traced_rows(const std::filesystem::path& path) {
 
 class ScriptFile final : public ModelFile {
  public:
-  ScriptFile(const std::filesystem::path& path, at::Device device)
-      : module_(torch::jit::load(path.string(), device)),
+  ScriptFile(std::istream& content, at::Device device)
+      : module_(torch::jit::load(content, device)),
         device_(device),
-        traced_rows_(read_traced_rows(path)) {
+        traced_rows_(read_traced_rows(content)) {
     if (!module_.find_method("forward")) refuse("the model has no forward method");
     for (const c10::Argument& argument : arguments()) {
       if (takes_tensor(argument)) {
@@ -126,8 +126,8 @@ class ScriptFile final : public ModelFile {
 
 }  // namespace
 
-std::unique_ptr<ModelFile> open_script(const std::filesystem::path& path, at::Device device) {
-  return std::make_unique<ScriptFile>(path, device);
+std::unique_ptr<ModelFile> open_script(std::istream& content, at::Device device) {
+  return std::make_unique<ScriptFile>(content, device);
 }
 
 }  // namespace dropcast

@@ -5,6 +5,6 @@
 namespace dropcast {
 
 /// Reads a scripted or traced TorchScript module.
-std::unique_ptr<ModelFile> open_script(const std::filesystem::path& path, at::Device device);
+std::unique_ptr<ModelFile> open_script(std::istream& content, at::Device device);
 
 }  // namespace dropcast

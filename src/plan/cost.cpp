@@ -39,6 +39,9 @@ Cost estimate_cost(const Graph& graph) {
   std::vector<int64_t> n_bytes = collect(graph.types, &Type::n_bytes);
   for (const auto& entry : graph.weights)
     cost.weight_bytes += std::exchange(n_bytes[entry.first], 0);
+  for (const ValueId input : graph.inputs) {
+    if (!graph.types[input].rows) cost.weight_bytes += std::exchange(n_bytes[input], 0);
+  }
   // A value without rows, such as a weight with its noise, is made once for a tile.
   for (const Node& node : graph.nodes) {
     for (const ValueId value : node.outputs) {

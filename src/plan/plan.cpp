@@ -4,6 +4,7 @@
 
 #include "model/edit.h"
 #include "model/traits.h"
+#include "plan/hoist.h"
 #include "plan/observer.h"
 #include "plan/rewrites.h"
 #include "sites/draw.h"
@@ -14,8 +15,9 @@ namespace {
 Plan plan_without_rewrites(const Analysis& analysis) {
   Graph inputs = analysis.reference.graph().without_nodes();
   inputs.outputs = inputs.inputs;
-  Plan plan{Rewrites::kNone, Program(inputs), analysis.reference, estimate_cost(inputs),
-            estimate_cost(analysis.reference.graph())};
+  Plan plan{Rewrites::kNone,       Program(inputs),
+            analysis.reference,    {},
+            estimate_cost(inputs), estimate_cost(analysis.reference.graph())};
   plan.sampled_cost.flops = analysis.dense_flops.first + analysis.dense_flops.second;
   return plan;
 }
@@ -38,7 +40,32 @@ Tensors Plan::run(const Tensors& inputs, Tile tile) const {
   tile.length = full_length();
   Tile rows{tile.device, tile.n_rows};
   rows.length = tile.length;
-  return sampled.run(shared.run(inputs, rows), tile);
+  return run_sampled(shared.run(inputs, rows), draw_weights(tile), tile);
+}
+
+std::vector<Tensors> Plan::draw_weights(Tile tile) const {
+  std::vector<Tensors> weights;
+  if (!draws_weights()) return weights;
+  BlockDraws block{{tile.first_sample, tile.first_sample + tile.n_samples}};
+  if (std::exchange(tile.n_samples, 1) > 1) tile.block = &block;
+  for (; tile.first_sample < block.samples.end; ++tile.first_sample)
+    weights.push_back(drawn.run({}, tile));
+  return weights;
+}
+
+Tensors Plan::run_sampled(const Tensors& boundary, const std::vector<Tensors>& weights,
+                          Tile tile) const {
+  if (!draws_weights()) return sampled.run(boundary, tile);
+  tile.n_samples = 1;
+  std::vector<Tensors> samples(sampled.graph().outputs.size());
+  for (const Tensors& own : weights) {
+    Tensors inputs = boundary;
+    inputs.insert(inputs.end(), own.begin(), own.end());
+    const Tensors outputs = sampled.run(inputs, tile);
+    for (size_t i = 0; i < outputs.size(); ++i) samples[i].push_back(outputs[i]);
+    ++tile.first_sample;
+  }
+  return collect(samples, [](const Tensors& output) { return at::stack(output, 1).flatten(0, 1); });
 }
 
 Tensors Plan::run_tail(Tensors sampled_outputs, int64_t part, const Tile& tile) const {
@@ -75,7 +102,15 @@ Plan make_plan(const Analysis& analysis, PlanRequest request) {
   const SplitGraph parts = split(graph);
   plan.shared_cost = estimate_cost(parts.shared);
   plan.sampled_cost = estimate_cost(parts.sampled);
-  plan.sampled = Program(renumber(lower(observed("split", parts.sampled), request)));
+  Graph sampled = lower(observed("split", parts.sampled), request);
+  // A GPU's tiles hold a whole batch, and replay their draws.
+  if (plan.takes_one_sample && request.device.is_cpu() && request.rewrites == Rewrites::kAll) {
+    plan.drawn = Program(renumber(hoist_drawn_weights(sampled)));
+    for (const ValueId weight : plan.drawn.graph().outputs)
+      plan.drawn_bytes += plan.drawn.graph().types[weight].n_bytes();
+    plan.takes_one_sample = !plan.draws_weights();
+  }
+  plan.sampled = Program(renumber(sampled));
   request.has_last_layers &= std::ranges::none_of(
       parts.sampled.nodes, [](const Node& node) { return family_of(node) == Family::kProduct; });
   plan.shared = Program(renumber(lower(observed("split", parts.shared), request)));

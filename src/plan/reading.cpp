@@ -1,6 +1,7 @@
 #include "plan/reading.h"
 
 #include <algorithm>
+#include <boost/algorithm/string.hpp>
 
 #include "axes/probe.h"
 #include "canonical/canonical.h"
@@ -16,17 +17,34 @@
 namespace dropcast {
 namespace {
 
-Model keep_output(Model model, const std::string& name) {
-  if (name.empty()) return model;
-  auto position = std::ranges::find(model.output_names, name) - model.output_names.begin();
-  if (name.size() == 1 && position == std::ssize(model.output_names)) position = name[0] - '0';
-  if (position < 0 || position >= std::ssize(model.output_names)) {
+size_t find_output(const Model& model, const std::string& name) {
+  size_t position = std::ranges::find(model.output_names, name) - model.output_names.begin();
+  if (name.size() == 1 && position == model.output_names.size()) position = name[0] - '0';
+  if (position >= model.output_names.size())
     refuse("the model has no output {}. It has: {}", name, fmt::join(model.output_names, ", "));
+  return position;
+}
+
+Model keep_outputs(const Model& model, const std::string& list) {
+  if (list.empty()) return model;
+  std::vector<std::string> names{list};
+  if (std::ranges::count(model.output_names, list) == 0)
+    boost::split(names, list, boost::is_any_of(","));
+  Model kept = model;
+  kept.graph.outputs.clear();
+  kept.output_names.clear();
+  for (const std::string& name : names) {
+    const size_t position = find_output(model, boost::trim_copy(name));
+    if (std::ranges::count(kept.output_names, model.output_names[position]) > 0)
+      refuse("--output names {} twice", name);
+    kept.graph.outputs.push_back(model.graph.outputs[position]);
+    kept.output_names.push_back(model.output_names[position]);
   }
-  model.unwanted_outputs = std::exchange(model.graph.outputs, {model.graph.outputs[position]});
-  model.unwanted_outputs.erase(model.unwanted_outputs.begin() + position);
-  model.output_names = {model.output_names[position]};
-  return model;
+  for (size_t i = 0; i < model.output_names.size(); ++i) {
+    if (std::ranges::count(kept.output_names, model.output_names[i]) == 0)
+      kept.unwanted_outputs.push_back(model.graph.outputs[i]);
+  }
+  return kept;
 }
 
 Tensors batch_of(const Tensors& examples, int64_t n_rows) {
@@ -43,7 +61,7 @@ Tensors without_absent(Tensors rows) {
 Reading read_model(const ModelFile& file, const Tensors& examples, int64_t n_rows,
                    const ModelRequest& request) {
   const Tensors rows = without_absent(batch_of(examples, n_rows));
-  Model model = preprocess(keep_output(file.model(batch_of(examples, n_rows)), request.output),
+  Model model = preprocess(keep_outputs(file.model(batch_of(examples, n_rows)), request.output),
                            rows[0], request.augment, request.undoes_geometry);
   model.graph = normalise(model.graph);
   SitedGraph sited = choose_sites(model, request.sites);

@@ -11,7 +11,7 @@ namespace dropcast {
 /// Which model to make of a file.
 struct ModelRequest {
   SiteSettings sites;
-  std::string output;  ///< The one to keep. Empty for all.
+  std::string output;  ///< Those to keep, with commas between them. Empty for all.
   AugmentSettings augment;
   bool undoes_geometry = false;
 };

@@ -47,18 +47,43 @@ bool finish_with_relu(Graph& graph, const Node& node, const Operand& value, bool
   return true;
 }
 
+/// Whether the layer's weights come from draws, and so can be laid out once for all rows.
+bool has_drawn_weights(const Graph& graph, const Node& layer) {
+  const Type& weight = graph.type(layer.arg("weight"));
+  const Type& bias = graph.type(layer.arg("bias"));
+  return !constant_weights(graph, layer) && weight.dtype == at::kFloat && !weight.rows &&
+         weight.lengths.empty() && weight.rank() >= 2 && weight.numel() > 0 &&
+         graph.type(layer).rows &&
+         (layer.arg("bias").is_none() || bias == weight.with_shape({weight.shape[0]}));
+}
+
+Operand bias_or_zeros(Graph& graph, const Node& layer) {
+  if (!layer.arg("bias").is_none()) return layer.arg("bias");
+  return add_weight(graph, layer.name + ", bias",
+                    at::zeros({graph.type(layer.arg("weight")).shape[0]}));
+}
+
 bool lower_linear(Graph& graph, const Node& node, bool has_relu) {
   static const OpPtr op = value_op(
       "cpu_linear", {"input", "prepared", "bias"}, [](const Stack& args, const Node&, const Tile&) {
         return run_linear(args[0].toTensor(), args[1].toTensor(), args[2].toTensor());
       });
+  static const OpPtr prepare =
+      value_op("prepare_linear", {"weight"}, [](const Stack& args, const Node&, const Tile&) {
+        return prepare_linear(args[0].toTensor());
+      });
   const auto weights = constant_weights(graph, node);
-  const at::Tensor prepared = weights ? prepare_linear(weights->first) : at::Tensor();
+  if (!weights && !has_drawn_weights(graph, node)) return false;
+  const at::Tensor prepared =
+      prepare_linear(weights ? weights->first : at::zeros(graph.type(node.args[1]).shape));
   if (!prepared.defined()) return false;
   const Type type = graph.type(node);
-  const Operand bias = add_weight_of(graph, node, "bias", weights->second);
-  Operand sums = graph.append(
-      node, op, {node.args[0], add_weight_of(graph, node, "prepared", prepared), bias}, type);
+  const Operand bias =
+      weights ? add_weight_of(graph, node, "bias", weights->second) : bias_or_zeros(graph, node);
+  const Operand laid_out = weights
+                               ? add_weight_of(graph, node, "prepared", prepared)
+                               : graph.append(node, prepare, {node.args[1]}, Type::of(prepared));
+  Operand sums = graph.append(node, op, {node.args[0], laid_out, bias}, type);
   if (!prepared.is_mkldnn()) sums = graph.append(node, aten_op("add.Tensor"), {sums, bias}, type);
   return finish_with_relu(graph, node, sums, has_relu);
 }
@@ -72,20 +97,43 @@ bool lower_convolution(Graph& graph, const Node& node, bool has_relu, const Plan
       "cpu_convolution", kConvolutionArgs, [](const Stack& args, const Node&, const Tile&) {
         return run_convolution(read_convolution(args), args[1].toTensor(), args[0].toTensor());
       });
-  auto convolution = as_convolution(graph, node);
+  // Its first argument is the output's size for Winograd's method, or else the input's shape.
+  static const OpPtr prepare = value_op(
+      "prepare_convolution", kConvolutionArgs, [](const Stack& args, const Node&, const Tile&) {
+        const Shape sizes = args[0].toIntVector();
+        return sizes.size() == 2 ? prepare_winograd(read_convolution(args), {sizes[0], sizes[1]})
+                                 : prepare_convolution(read_convolution(args), sizes);
+      });
+  const bool is_drawn = node.is("convolution") && has_drawn_weights(graph, node);
+  Node layer = node;
+  if (is_drawn) {
+    layer.arg("weight") =
+        add_weight(graph, node.name, at::zeros(graph.type(node.arg("weight")).shape));
+    layer.arg("bias") = {};
+  }
+  auto convolution = as_convolution(graph, layer);
   if (!convolution) return false;
   const Shape& shape = graph.type(node).shape;
   // A single pass is there to be compared with PyTorch's, so it keeps the direct method.
   const at::Tensor points =
       request.n_samples > 1 ? prepare_winograd(*convolution, {shape[2], shape[3]}) : at::Tensor();
-  const at::Tensor prepared =
-      points.defined() ? points
-                       : prepare_convolution(*convolution, graph.type(node.args[0]).shape_for(2));
+  const Shape sizes =
+      points.defined() ? Shape{shape[2], shape[3]} : graph.type(node.args[0]).shape_for(2);
+  const at::Tensor prepared = points.defined() ? points : prepare_convolution(*convolution, sizes);
   if (!prepared.defined()) return false;
   convolution->has_relu = has_relu && points.defined();
-  const Operand sums = graph.append(
-      node, points.defined() ? winograd : direct,
-      convolution_args(graph, node, node.args[0], prepared, *convolution), graph.type(node));
+  std::vector<Operand> args = convolution_args(graph, layer, node.args[0], prepared, *convolution);
+  if (is_drawn) {
+    args[2] = node.arg("weight");
+    args[3] = graph.append(node, aten_op("contiguous"), {bias_or_zeros(graph, node)},
+                           graph.type(args[3]));
+    std::vector<Operand> for_layout = args;
+    for_layout[0] = to_operand(sizes);
+    for_layout[1] = {};
+    args[1] = graph.append(node, prepare, for_layout, Type::of(prepared));
+  }
+  const Operand sums =
+      graph.append(node, points.defined() ? winograd : direct, args, graph.type(node));
   return finish_with_relu(graph, node, sums, has_relu && !points.defined());
 }
 

@@ -140,6 +140,36 @@ void draw_words(Key key, const Drop& drop, uint32_t row, Range samples, const ui
   }
 }
 
+/// For `n` elements of one row. `output` is the place of the first in the tile's first sample.
+void uniform_line(const Draw& draw, uint32_t row, const uint64_t* ids, int64_t n, float* output) {
+  const Floats floats;
+  const Range samples{draw.first_sample, draw.first_sample + draw.n_samples};
+  for (int64_t block = samples.begin / kBlockSamples; block * kBlockSamples < samples.end;
+       ++block) {
+    for (int64_t i = 0; i < n; i += hn::MaxLanes(floats)) {
+      const VectorWords high = philox_vector(draw.key, ids + i, row, block);
+      const VectorWords low = philox_vector(draw.key, ids + i, row, block | kSecondStream);
+      // Both words have the sample's 16 bits in their high half.
+      const auto store = [&](int64_t sample, Bits first, Bits second) HWY_ATTR {
+        if (sample < samples.begin || sample >= samples.end) return;
+        const Bits bits =
+            hn::Or(hn::ShiftLeft<7>(hn::ShiftRight<16>(first)), hn::ShiftRight<25>(second));
+        const auto whole = hn::ConvertTo(floats, hn::BitCast(hn::RebindToSigned<Floats>(), bits));
+        hn::StoreN(hn::MulAdd(whole, hn::Set(floats, 0x1p-23F), hn::Set(floats, 0x1p-24F)), floats,
+                   output + (sample - samples.begin) * draw.n_inner + i, n - i);
+      };
+      const auto store_pair = [&](int within, Bits first, Bits second) HWY_ATTR {
+        store(block * kBlockSamples + within, hn::ShiftLeft<16>(first), hn::ShiftLeft<16>(second));
+        store(block * kBlockSamples + within + 1, first, second);
+      };
+      store_pair(0, high.w0, low.w0);
+      store_pair(2, high.w1, low.w1);
+      store_pair(4, high.w2, low.w2);
+      store_pair(6, high.w3, low.w3);
+    }
+  }
+}
+
 /// Masks `n` elements of one sample, whose bit in each word is `bit`.
 HWY_INLINE void apply_bits(const Drop& drop, const uint32_t* bits, uint32_t bit, int64_t n,
                            const float* input, float* output) {
@@ -194,6 +224,7 @@ namespace dropcast {
 
 HWY_EXPORT(draw_words);
 HWY_EXPORT(drop_pieces);
+HWY_EXPORT(uniform_line);
 
 void fill_ids(const ElementIds& ids, int64_t position, int64_t n, uint64_t* output) {
   const int last = ids.n_axes - 1;
@@ -219,6 +250,21 @@ void fill_ids(const ElementIds& ids, int64_t position, int64_t n, uint64_t* outp
 void draw_bits(Key key, const Drop& drop, uint32_t row, Range samples, const uint64_t* ids,
                int64_t n, uint32_t* bits) {
   HWY_DYNAMIC_DISPATCH(draw_words)(key, drop, row, samples, ids, n, bits);
+}
+
+void uniform_vector(const Draw& draw, Range pieces, float* output) {
+  std::array<uint64_t, kDropPiece + kVectorSlack> ids{};
+  const int64_t n_across = ceil_div(draw.n_inner, kDropPiece);
+  for (int64_t piece = pieces.begin; piece < pieces.end; ++piece) {
+    const int64_t outer = piece / n_across;
+    const Range inner = Range{0, draw.n_inner}.piece(piece % n_across, kDropPiece);
+    fill_ids(draw.ids, outer * draw.n_inner + inner.begin, inner.size(), ids.data());
+    for (int64_t row = 0; row < draw.n_rows; ++row) {
+      HWY_DYNAMIC_DISPATCH(uniform_line)(
+          draw, draw.row_id(row), ids.data(), inner.size(),
+          output + (outer * draw.n_rows + row) * draw.n_samples * draw.n_inner + inner.begin);
+    }
+  }
 }
 
 void drop_vector(const Draw& draw, const Drop& drop, Range pieces, const float* input,

@@ -33,6 +33,9 @@ void fill_ids(const ElementIds& ids, int64_t position, int64_t n, uint64_t* outp
 void draw_bits(Key key, const Drop& drop, uint32_t row, Range samples, const uint64_t* ids,
                int64_t n, uint32_t* bits);
 
+/// Does what `uniform_item` does, in the same pieces as the next.
+void uniform_vector(const Draw& draw, Range pieces, float* output);
+
 /// Does what `drop_item` does. `output` may be `input`, unless that is shared.
 void drop_vector(const Draw& draw, const Drop& drop, Range pieces, const float* input,
                  float* output);

@@ -24,15 +24,19 @@ void for_each_host_item(const Draw& draw, const Work& work) {
                    });
 }
 
+template <typename Work>
+void for_host_pieces(const Draw& draw, const at::Tensor& output, const Work& work) {
+  const int64_t n_pieces = n_drop_pieces(draw);
+  at::parallel_for(0, n_pieces, ceil_div(kDrawsPerThread * n_pieces, output.numel()),
+                   [&](int64_t begin, int64_t end) { work(Range{begin, end}); });
+}
+
 void drop_cpu(const Draw& draw, const Drop& drop, const at::Tensor& input,
               const at::Tensor& output) {
   if (input.scalar_type() == at::kFloat) {
-    const int64_t n_pieces = n_drop_pieces(draw);
-    at::parallel_for(0, n_pieces, ceil_div(kDrawsPerThread * n_pieces, output.numel()),
-                     [&](int64_t begin, int64_t end) {
-                       drop_vector(draw, drop, {begin, end}, input.const_data_ptr<float>(),
-                                   output.data_ptr<float>());
-                     });
+    for_host_pieces(draw, output, [&](Range pieces) {
+      drop_vector(draw, drop, pieces, input.const_data_ptr<float>(), output.data_ptr<float>());
+    });
     return;
   }
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, input.scalar_type(), "dropout", [&] {
@@ -156,7 +160,7 @@ at::Tensor draw_uniform(const at::Tensor& like, const Stream& stream, const Tile
   const Draw draw = describe_draw(stream, tile, output, false);
   auto* numbers = output.data_ptr<float>();
   if (output.is_cpu()) {
-    for_each_host_item(draw, [&](int64_t item) { uniform_item(draw, item, numbers); });
+    for_host_pieces(draw, output, [&](Range pieces) { uniform_vector(draw, pieces, numbers); });
   } else {
     uniform_on_gpu(draw, numbers);
   }

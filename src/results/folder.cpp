@@ -188,6 +188,19 @@ Json read_summary(const fs::path& folder) {
   return read_record(folder / kSummary);
 }
 
+std::string write_outputs(const fs::path& folder, bool overwrite,
+                          const std::vector<std::pair<std::string, std::string>>& files) {
+  const auto paths =
+      collect(files, [&](const auto& file) { return (folder / file.first).string(); });
+  for (const std::string& path : paths) {
+    if (!overwrite && fs::exists(path))
+      refuse("{} already exists. Give --overwrite, or another --out", path);
+  }
+  if (!folder.empty()) fs::create_directories(folder);
+  for (const auto& [name, text] : files) write_atomically(folder / name, text);
+  return fmt::to_string(fmt::join(paths, ", "));
+}
+
 std::string json_text(const Json& json) {
   return json.dump(1, ' ', false, Json::error_handler_t::replace) + "\n";
 }

@@ -31,11 +31,6 @@ class Folder {
     return previous_.is_null() ? 0 : previous_.value("rows_done", int64_t{0});
   }
 
-  /// What the audit had found in that run.
-  Json previous_mismatches() const {
-    return previous_.is_null() ? Json::array() : previous_.value("mismatches", Json::array());
-  }
-
   /// Where the run writes. Drops what an earlier run left there, unless that is being resumed.
   ArrayStore& open_store();
   /// Refuses if one of these would replace a file that no earlier summary lists.
@@ -62,6 +57,10 @@ class Folder {
 
 /// The summary of a finished run. Refuses a folder without one, or of a later format.
 Json read_summary(const std::filesystem::path& folder);
+
+/// Writes each text under its name, or refuses before any if one is in the way. Lists their paths.
+std::string write_outputs(const std::filesystem::path& folder, bool overwrite,
+                          const std::vector<std::pair<std::string, std::string>>& files);
 
 /// JSON text in which a path that is not UTF-8 does no harm.
 std::string json_text(const Json& json);

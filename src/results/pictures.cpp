@@ -5,21 +5,15 @@
 #include <boost/archive/iterators/base64_from_binary.hpp>
 #include <boost/archive/iterators/transform_width.hpp>
 
-#include <span>
-
 #include "support/errors.h"
 
 namespace dropcast {
 namespace {
 
-/// uint8 [height, width, 3], or undefined for a row that is no image.
+/// uint8 [height, width, 3].
 at::Tensor to_thumbnail(at::Tensor row) {
   constexpr double kMostPixels = 112;
   if (row.dim() == 2) row = row.unsqueeze(0);
-  if (row.dim() != 3 || !row.is_floating_point() || (row.size(0) != 1 && row.size(0) != 3) ||
-      std::min(row.size(1), row.size(2)) < 8) {
-    return {};
-  }
   const double scale =
       std::min(1.0, kMostPixels / static_cast<double>(std::max(row.size(1), row.size(2))));
   const auto size = [&](int64_t axis) {
@@ -52,16 +46,16 @@ std::string to_png(const at::Tensor& pixels) {
 
 }  // namespace
 
-void store_thumbnails(ArrayStore& store, const Shape& positions,
-                      const std::function<at::Tensor(int64_t)>& read_row) {
-  // In the file's order, since going back is slow in a compressed one.
-  const at::Tensor order = at::tensor(positions).argsort();
-  for (const int64_t i : std::span(order.const_data_ptr<int64_t>(), positions.size())) {
-    const at::Tensor pixels = to_thumbnail(read_row(positions[i]));
-    if (!pixels.defined()) return;
-    store.create(kThumbnails, with_rows(std::ssize(positions), pixels.sizes()), at::kByte);
-    store.write(kThumbnails, i, pixels.unsqueeze(0));
-  }
+bool is_picture(const at::Tensor& row) {
+  const bool has_channels = row.dim() == 3 && (row.size(0) == 1 || row.size(0) == 3);
+  return (row.dim() == 2 || has_channels) && row.is_floating_point() &&
+         std::min(row.size(-2), row.size(-1)) >= 8;
+}
+
+void store_thumbnails(ArrayStore& store, const at::Tensor& rows) {
+  const at::Tensor pixels = at::stack(collect(rows.unbind(), to_thumbnail));
+  store.create(kThumbnails, pixels.sizes().vec(), at::kByte);
+  store.write(kThumbnails, 0, pixels);
 }
 
 std::vector<std::string> thumbnail_urls(const ArrayStore& store) {

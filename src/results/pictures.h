@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -10,9 +9,11 @@ namespace dropcast {
 
 inline const std::string kThumbnails = "most_uncertain_pictures";
 
-/// If the rows that `read_row` gives are images, stores small copies of those at `positions`.
-void store_thumbnails(ArrayStore& store, const Shape& positions,
-                      const std::function<at::Tensor(int64_t)>& read_row);
+/// Whether a row like this one is an image.
+bool is_picture(const at::Tensor& row);
+
+/// Stores small copies of these images.
+void store_thumbnails(ArrayStore& store, const at::Tensor& rows);
 
 /// Each stored thumbnail as a PNG data URL.
 std::vector<std::string> thumbnail_urls(const ArrayStore& store);

@@ -131,15 +131,9 @@ std::string study_scaling(const std::vector<std::string>& folders, const std::fi
                        run.n_samples, run.seconds, run.start_up_s, run.speed_up, run.efficiency,
                        run.split, csv_text(run.folder));
   }
-  for (const char* name : {"scaling.csv", "scaling.svg"}) {
-    if (overwrite || !std::filesystem::exists(out / name)) continue;
-    refuse("{} already exists. Give --overwrite, or another --out", (out / name).string());
-  }
-  if (!out.empty()) std::filesystem::create_directories(out);
-  write_atomically(out / "scaling.csv", csv);
-  write_atomically(out / "scaling.svg", plot(runs));
-  return text + fmt::format("The results agree. Wrote {} and {}\n", (out / "scaling.csv").string(),
-                            (out / "scaling.svg").string());
+  return text + fmt::format("The results agree. Wrote {}\n",
+                            write_outputs(out, overwrite,
+                                          {{"scaling.csv", csv}, {"scaling.svg", plot(runs)}}));
 }
 
 }  // namespace dropcast

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "tasks/evaluate.h"
+#include "tasks/scoring.h"
 
 namespace dropcast {
 

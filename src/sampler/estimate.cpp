@@ -52,4 +52,33 @@ Estimate Estimate::of(const Moments& samples, const Moments& blocks, const Strat
           samples.log_sum.defined() ? samples.log_sum - std::log(n) : at::Tensor()};
 }
 
+Estimate Estimate::pooled(const std::vector<Estimate>& members) {
+  if (members.size() == 1) return members[0];
+  const auto n_members = static_cast<double>(members.size());
+  const auto average = [&](const auto& part) {
+    at::Tensor sum = at::zeros_like(std::invoke(part, members[0]));
+    for (const Estimate& member : members) sum += std::invoke(part, member);
+    return sum.div_(n_members);
+  };
+  // As a shift from the first, the mean of members that agree is exactly theirs.
+  const at::Tensor mean =
+      average([&](const Estimate& member) { return member.mean - members[0].mean; }) +
+      members[0].mean;
+  const at::Tensor between =
+      average([&](const Estimate& member) { return (member.mean - mean).square_(); });
+  const at::Tensor n_samples = (average(&Estimate::n_samples) * n_members).round();
+  const at::Tensor n = n_samples.unsqueeze(1);
+  Estimate all{
+      mean,
+      (average(&Estimate::variance) * (n - n_members) + between * n) / (n - 1),
+      (average([](const Estimate& member) { return member.error.square(); }) / n_members).sqrt_(),
+      n_samples,
+      {}};
+  if (members[0].log_density.defined()) {
+    all.log_density =
+        at::stack(collect(members, &Estimate::log_density)).logsumexp(0) - std::log(n_members);
+  }
+  return all;
+}
+
 }  // namespace dropcast

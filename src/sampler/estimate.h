@@ -27,6 +27,9 @@ struct Estimate {
 
   /// `blocks` has the means of the whole blocks of stratified samples, if any.
   static Estimate of(const Moments& samples, const Moments& blocks = {}, const Strata& strata = {});
+  /// Of the samples of all members, each of which has the same weight. The members are no draws, so
+  /// their differences are part of the variance, and not of the error.
+  static Estimate pooled(const std::vector<Estimate>& members);
 };
 
 }  // namespace dropcast

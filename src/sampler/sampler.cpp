@@ -84,13 +84,18 @@ Tensors Sampler::share_in_pieces(const Tensors& inputs) const {
 }
 
 Tensors Sampler::measure_tile(const SharedRows& rows, const Tile& tile, int64_t n_saved) const {
-  const auto run_first = [&] { return plan_.sampled.run(rows.boundary, tile)[0]; };
+  const auto run = [&] {
+    return plan_.run_sampled(
+        rows.boundary,
+        options_.tiling.keeps_weights ? bank_.get(plan_, tile) : plan_.draw_weights(tile), tile);
+  };
+  const auto run_first = [&] { return run()[0]; };
   Tensors outputs = plan_.run_tail(
       rows.tail_inputs ? Tensors{rows.tail_inputs->get(
                              {rows.ids.storage_offset(), tile.n_rows, tile.first_sample,
                               tile.n_samples, tile.is_plain ? 1 : 0},
                              run_first)}
-                       : plan_.sampled.run(rows.boundary, tile),
+                       : run(),
       rows.part, tile);
   if (trims()) outputs = plan_.trimming->restore(std::move(outputs));
   for (at::Tensor& output : outputs) output = output.unflatten(0, {tile.n_rows, tile.n_samples});
@@ -154,8 +159,10 @@ Moments Sampler::run_in_tiles(const SharedRows& rows, const Order& order) {
                       options_.tiling.tile_samples < samples.size();
   const Range aligned{samples.begin - (aligns ? samples.begin % kBlockSamples : 0), samples.end};
   const Range tiles{0, ceil_div(aligned.size(), options_.tiling.tile_samples)};
-  // With few rows, threads divide the samples too.
-  const int64_t n_parts = n_row_pieces >= 4 * n_workers() ? 1 : std::min(tiles.size(), n_workers());
+  // With few rows, threads divide the samples too. So they do with weights, which each would draw.
+  const int64_t n_parts = n_row_pieces >= 4 * n_workers() && !plan_.draws_weights()
+                              ? 1
+                              : std::min(tiles.size(), n_workers());
   std::vector<Moments> parts(n_row_pieces * n_parts);
   run_all(std::ssize(parts), [&](int64_t index) {
     const Range piece = Range{0, rows.size()}.piece(index / n_parts, tile_rows);

@@ -7,6 +7,7 @@
 #include "sampler/replays.h"
 #include "sampler/tail_inputs.h"
 #include "sampler/tiling.h"
+#include "sampler/weight_bank.h"
 
 namespace dropcast {
 
@@ -131,6 +132,7 @@ class Sampler {
   const Measure& measure_;
   SamplerOptions options_;
   Replays replays_;
+  mutable WeightBank bank_;
   at::Tensor overflow_;  ///< As in `Tile`.
 };
 

@@ -32,6 +32,8 @@ class Tally {
   Moments& samples() { return samples_; }
   Moments& blocks() { return blocks_; }
   Estimate estimate() const;
+  /// Lets the boundary values go, once all samples are drawn.
+  void drop_boundary() { rows_.boundary.clear(); }
 
  private:
   void draw_block(Range samples, const at::Tensor& kept);

@@ -101,6 +101,14 @@ Tiling choose_tiling(const Plan& plan, const Workload& work) {
   if (plan.shares_work_in_tile && plan.sampled_cost.peak_bytes <= kMiB) block = 64;
   tiling.tile_samples = plan.takes_one_sample ? 1 : even_piece(work.run_samples, n_items, block);
   tiling.tile_rows = std::max<int64_t>(n_items / tiling.tile_samples, 1);
+  if (plan.draws_weights()) {
+    // Its samples run in turn, so only their weights and their features are held together.
+    const bool holds_block = plan.drawn_bytes * kBlockSamples <= 256 * kMiB;
+    tiling.tile_samples = holds_block ? std::min<int64_t>(work.run_samples, kBlockSamples) : 1;
+    tiling.tile_rows =
+        std::clamp<int64_t>(8 * kMiB / (4 * work.n_features * tiling.tile_samples), 1, n_items);
+    tiling.keeps_weights = work.n_rows > tiling.tile_rows;
+  }
   tiling.shared_rows = items_per_run(plan.shared_cost, work);
   tiling.divides_shared = should_divide(plan, work);
   tiling.trims = plan.trimming && !tiling.divides_shared;
@@ -113,6 +121,7 @@ Tiling choose_tiling(const Plan& plan, const Workload& work) {
   if (step > 4 * most_rows) step = std::min<int64_t>(n_dividing, 4 * most_rows);
   tiling.batch_rows = work.batch_rows > 0 ? std::min(work.batch_rows, work.n_rows)
                                           : even_piece(work.n_rows, most_rows, step);
+  tiling.keeps_weights |= plan.draws_weights() && work.n_rows > tiling.batch_rows;
   return tiling;
 }
 

@@ -18,6 +18,8 @@ struct Tiling {
   int64_t replayed_items = 0;
   /// Each tile runs the shared part too, at the length of its longest row.
   bool trims = false;
+  /// Drawn weights serve several tiles, so they are worth keeping.
+  bool keeps_weights = false;
 };
 
 struct Workload {

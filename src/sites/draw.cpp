@@ -16,7 +16,33 @@ at::Tensor per_channel(const Site& site, const at::Tensor& value, double x, cons
   return apply_dropout(at::full(shape, x, value.options()), site.stream, drop, tile);
 }
 
+at::Tensor run_site(const Site& site, at::Tensor value, const Tile& tile);
+
+/// A value without rows has the draws of one row that all rows share.
+at::Tensor take_from_block(const Site& site, const at::Tensor& value, const Tile& tile) {
+  const Range samples = tile.block->samples;
+  at::Tensor& drawn = tile.block->by_stream[{site.stream.site, site.stream.first_id}];
+  if (!drawn.defined()) {
+    Site of_row = site;
+    of_row.stream.layout = Layout{};
+    of_row.stream.is_same_for_all_rows = true;
+    const Tile block{tile.device,   1,           samples.size(),
+                     samples.begin, tile.seed,   tile.row_ids,
+                     tile.is_plain, tile.stratum};
+    const at::Tensor ones =
+        at::ones({1}, value.options()).expand(with_rows(samples.size(), value.sizes()));
+    drawn = site.is_dropout() ? apply_dropout(ones.narrow(0, 0, 1).contiguous(), of_row.stream,
+                                              drop_of(site, block, true), block)
+                              : run_site(of_row, ones, block);
+  }
+  const at::Tensor own = drawn[tile.first_sample - samples.begin];
+  return site.is_dropout() ? value * own : own;
+}
+
 at::Tensor run_site(const Site& site, at::Tensor value, const Tile& tile) {
+  if (tile.block != nullptr && !site.stream.layout && value.scalar_type() == at::kFloat &&
+      value.dim() < kMostAxes && (site.masks_elements() || !site.is_dropout()))
+    return take_from_block(site, value, tile);
   // A model that runs one row at a time may draw a single number for it.
   if (value.dim() == 0 && site.stream.layout) return run_site(site, value.unsqueeze(0), tile)[0];
   const bool is_idle = !tile.row_ids.defined();

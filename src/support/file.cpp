@@ -8,6 +8,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <system_error>
 #include <vector>
@@ -20,6 +21,8 @@ namespace {
 std::string hexadecimal(XXH128_hash_t hash) {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
+
+std::atomic<bool> is_syncing = true;
 
 std::string last_error() { return std::generic_category().message(errno); }
 
@@ -102,7 +105,7 @@ void File::write_at(int64_t offset, const void* data, int64_t n_bytes) const {
 }
 
 void File::start_syncing(int64_t offset, int64_t n_bytes) const {
-  ::sync_file_range(descriptor_, offset, n_bytes, SYNC_FILE_RANGE_WRITE);
+  if (is_syncing) ::sync_file_range(descriptor_, offset, n_bytes, SYNC_FILE_RANGE_WRITE);
 }
 
 void File::resize(int64_t n_bytes) const {
@@ -110,20 +113,37 @@ void File::resize(int64_t n_bytes) const {
 }
 
 void File::sync() const {
-  if (::fsync(descriptor_) != 0) fail_to("write");
+  if (is_syncing && ::fsync(descriptor_) != 0) fail_to("write");
 }
 
 std::string File::digest() const {
   constexpr int64_t kPieceBytes = 1 << 18;
   std::vector<char> piece(kPieceBytes);
-  XXH3_state_t state{};
-  XXH3_128bits_reset(&state);
+  Hasher hasher;
   for (int64_t offset = 0, end = size(); offset < end; offset += kPieceBytes) {
     const int64_t n_bytes = std::min(kPieceBytes, end - offset);
     read_at(offset, piece.data(), n_bytes);
-    XXH3_128bits_update(&state, piece.data(), n_bytes);
+    hasher.add(piece.data(), n_bytes);
   }
-  return hexadecimal(XXH3_128bits_digest(&state));
+  return hasher.digest();
+}
+
+void set_syncing(bool is_on) { is_syncing = is_on; }
+
+Hasher::Hasher() : state_(std::make_shared<XXH3_state_t>()) {
+  XXH3_128bits_reset(static_cast<XXH3_state_t*>(state_.get()));
+}
+
+void Hasher::add(const void* data, size_t n_bytes) {
+  XXH3_128bits_update(static_cast<XXH3_state_t*>(state_.get()), data, n_bytes);
+}
+
+std::string Hasher::digest() const {
+  return hexadecimal(XXH3_128bits_digest(static_cast<const XXH3_state_t*>(state_.get())));
+}
+
+uint64_t hash_of(const void* data, size_t n_bytes, uint64_t seed) {
+  return XXH3_64bits_withSeed(data, n_bytes, seed);
 }
 
 std::string digest_of(std::string_view bytes) {
@@ -131,6 +151,7 @@ std::string digest_of(std::string_view bytes) {
 }
 
 void sync_folder(const std::filesystem::path& folder) {
+  if (!is_syncing) return;
   // Some network file systems can't sync a folder; there a rename is durable by itself.
   const int descriptor = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (descriptor < 0) return;

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -53,6 +54,24 @@ class File {
   int descriptor_;
   std::array<int64_t, 3> first_stamp_{};
 };
+
+/// For a process whose files need not outlive a crash: makes all syncing do nothing, or again do
+/// it.
+void set_syncing(bool is_on);
+
+/// A `File::digest` of bytes that come in pieces.
+class Hasher {
+ public:
+  Hasher();
+  void add(const void* data, size_t n_bytes);
+  std::string digest() const;
+
+ private:
+  std::shared_ptr<void> state_;
+};
+
+/// A hash of 64 bits, which differs with the seed.
+uint64_t hash_of(const void* data, size_t n_bytes, uint64_t seed);
 
 /// As `File::digest`.
 std::string digest_of(std::string_view bytes);

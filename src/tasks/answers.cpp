@@ -34,6 +34,17 @@ Answer pick_answer(const Questions& all, const Questions::Question& question,
           score[best][kConfidence], score[best][kAgreement]};
 }
 
+std::vector<Answer> pick_answers(const Questions& questions, const SetArrays& windows) {
+  const Range all{0, windows["span"].n_rows()};
+  const at::Tensor spans = windows.read("span", all);
+  const at::Tensor scores = windows.read("window_scores", all);
+  return collect(questions.questions, [&](const auto& question) {
+    Answer answer = pick_answer(questions, question, spans, scores);
+    if (question.truths) answer.scores = score_answer(answer.text, *question.truths);
+    return answer;
+  });
+}
+
 /// `answers` are labelled, and sorted from the most confident down.
 void add_scores(const std::vector<Answer>& answers, Json& summary) {
   constexpr int64_t kCurvePoints = 100;
@@ -95,14 +106,17 @@ Questions::Questions(const std::filesystem::path& path) {
   if (questions.empty()) refuse("{} holds no questions", path.string());
 }
 
+Json score_answers(const Questions& questions, const SetArrays& windows) {
+  std::vector<Answer> answers = pick_answers(questions, windows);
+  std::erase_if(answers, [](const Answer& answer) { return !answer.question->truths; });
+  std::ranges::stable_sort(answers, std::greater(), &Answer::confidence);
+  Json scores = Json::object();
+  add_scores(answers, scores);
+  return scores;
+}
+
 void answer_questions(const Questions& questions, const SetArrays& windows, Json& summary) {
-  const at::Tensor spans = windows.read("span", {0, windows.n_rows()});
-  const at::Tensor scores = windows.read("window_scores", {0, windows.n_rows()});
-  std::vector<Answer> answers = collect(questions.questions, [&](const auto& question) {
-    Answer answer = pick_answer(questions, question, spans, scores);
-    if (question.truths) answer.scores = score_answer(answer.text, *question.truths);
-    return answer;
-  });
+  std::vector<Answer> answers = pick_answers(questions, windows);
   write_answers(answers, windows.store.folder());
   std::ranges::stable_sort(answers, std::greater(), &Answer::confidence);
   summary["questions"] = answers.size();
@@ -114,8 +128,6 @@ void answer_questions(const Questions& questions, const SetArrays& windows, Json
                                                  {"confidence", answer->confidence},
                                                  {"agreement", answer->agreement}});
   }
-  std::erase_if(answers, [](const Answer& answer) { return !answer.question->truths; });
-  add_scores(answers, summary);
 }
 
 }  // namespace dropcast

@@ -33,8 +33,10 @@ enum WindowScore : uint8_t {
   kWindowScores
 };
 
-/// Picks each question's answer among its windows. Writes predictions.json and predictions.csv,
-/// and adds the scores to the summary.
+/// The "metrics" and "curves" of the questions that have true answers.
+Json score_answers(const Questions& questions, const SetArrays& windows);
+
+/// Writes predictions.json and predictions.csv, and adds the least certain to the summary.
 void answer_questions(const Questions& questions, const SetArrays& windows, Json& summary);
 
 }  // namespace dropcast

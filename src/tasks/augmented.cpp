@@ -41,6 +41,7 @@ class Augmented final : public Task {
   }
   int64_t n_judged() const override { return inner_->n_judged(); }
   bool judges_probabilities() const override { return inner_->judges_probabilities(); }
+  bool has_one_label() const override { return inner_->has_one_label(); }
 
   // Each feature of a pixel times whether it was seen, then whether it was.
   Features features(const Tensors& outputs, const at::Tensor& labels) const override {

@@ -46,6 +46,7 @@ class Categorical final : public Task {
   }
 
   bool judges_probabilities() const override { return true; }
+  bool has_one_label() const override { return classes_.unit_shape.empty(); }
 
   Arrays finish(const Estimate& estimate, const Batch& batch) const override {
     const int64_t n_rows = batch.row_ids.size(0);

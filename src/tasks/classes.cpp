@@ -10,7 +10,9 @@ OutputReading choose_kind(const TaskSettings& settings, const Analysis& model) {
       {"logits", OutputKind::kLogits},
       {"probabilities", OutputKind::kProbabilities},
       {"log-probabilities", OutputKind::kLogProbabilities}};
-  OutputReading reading = read_output_kind(model.graph);
+  // Stored results come without their graph.
+  OutputReading reading =
+      model.graph.outputs.empty() ? OutputReading() : read_output_kind(model.graph);
   if (kinds.contains(settings.output_kind)) {
     reading.kind = kinds.at(settings.output_kind);
   } else if (settings.output_kind != "auto") {

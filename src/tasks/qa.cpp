@@ -91,6 +91,11 @@ class QuestionAnswering final : public Task {
             {"window_scores", scores.to(at::kFloat)}};
   }
 
+  std::vector<std::string> scored_arrays() const override {
+    const auto has_truths = [](const auto& question) { return question.truths.has_value(); };
+    if (std::ranges::none_of(questions_.questions, has_truths)) return {};
+    return arrays_read(true);
+  }
   std::vector<std::string> arrays_read(bool /*is_scored*/) const override {
     return {"span", "window_scores"};
   }
@@ -101,6 +106,9 @@ class QuestionAnswering final : public Task {
   }
 
   std::vector<std::string> scores() const override { return {"confidence"}; }
+  Json score(const SetArrays& set, const Source& /*labels*/) const override {
+    return score_answers(questions_, set);
+  }
   void conclude(const SetArrays& main, Json& summary) const override {
     answer_questions(questions_, main, summary);
   }

@@ -1,10 +1,12 @@
 // The samples of a row, each with Gaussian noise around it, form a mixture.
 
+#include <boost/math/distributions/normal.hpp>
 #include <numbers>
 
 #include "data/dataset.h"
 #include "support/errors.h"
 #include "tasks/kinds.h"
+#include "tasks/label_scale.h"
 #include "tasks/ranking.h"
 
 namespace dropcast {
@@ -18,24 +20,25 @@ class Regression final : public Task {
       : settings_(std::move(settings)),
         predicts_noise_(settings_.output_kind.starts_with("mean-")),
         shape_(model.outputs[0].row_shape),
-        dtype_(result_dtype(model.outputs[0].dtype)) {
+        dtype_(is_scaled() ? at::kDouble : result_dtype(model.outputs[0].dtype)) {
     if (!predicts_noise_ && settings_.output_kind != "auto") {
       refuse("--output-kind {} is not for --task regression", settings_.output_kind);
     }
     if (predicts_noise_ && settings_.noise_precision) {
       refuse("give either --noise-precision or an --output-kind with a variance, not both");
     }
-    if (predicts_noise_ && model.outputs.size() == 2 && model.outputs[1].row_shape == shape_)
-      return;
-    only_output(model, "regression");
-    if (!predicts_noise_) return;
-    if (shape_.empty() || shape_[0] % 2 != 0) {
-      refuse(
-          "--output-kind {} needs two outputs of one shape, or one with two halves along axis 1. "
-          "A row of the model's has the shape {}",
-          settings_.output_kind, shape_text(shape_));
+    if (!predicts_noise_ || model.outputs.size() != 2 || model.outputs[1].row_shape != shape_) {
+      only_output(model, "regression");
+      if (predicts_noise_) halve_shape();
     }
-    shape_[0] /= 2;
+    const int64_t n_scales = std::ssize(settings_.target_means);
+    if (n_scales > 1 && (shape_.empty() || shape_[0] != n_scales)) {
+      refuse(
+          "--target-scale has {} means, but a row's targets have the shape {}. Give one, or one "
+          "for "
+          "each along the first axis",
+          n_scales, shape_text(shape_));
+    }
   }
 
   at::Tensor check_labels(const at::Tensor& labels, const at::Tensor& row_ids) const override {
@@ -51,10 +54,11 @@ class Regression final : public Task {
     Tensors parts = collect(outputs, [&](const at::Tensor& output) {
       return output.reshape({output.size(0), output.size(1), -1}).to(dtype_);
     });
-    if (!has_noise()) return {parts[0], {}};
+    if (!has_noise()) return {in_real_units(parts[0], false), {}};
     if (predicts_noise_ && parts.size() == 1) parts = parts[0].chunk(2, 2);
     parts.resize(2);
-    parts[1] = noise_variance(parts[1], parts[0]);
+    parts[1] = in_real_units(noise_variance(parts[1], parts[0]), true);
+    parts[0] = in_real_units(parts[0], false);
     if (!labels.defined()) return {at::cat(parts, 2), {}};
     const at::Tensor variance = parts[1].to(at::kDouble);
     const at::Tensor z = (labels.reshape({labels.size(0), 1, -1}) - parts[0]) / variance.sqrt();
@@ -98,13 +102,20 @@ class Regression final : public Task {
 
   Columns columns(const SetArrays& set, Range rows) const override {
     Columns columns;
-    add_value_columns(columns, "mean", set.read("mean", rows));
+    const at::Tensor mean = set.read("mean", rows);
+    const at::Tensor deviation = total_variance(set, rows).sqrt().to(dtype_);
+    const at::Tensor reach =
+        deviation * quantile(boost::math::normal(), (1 + settings_.coverage) / 2);
+    add_value_columns(columns, "mean", mean);
     if (set.has("labels")) add_value_columns(columns, "label", set.read("labels", rows));
     columns.push_back({"epistemic_variance", row_means(set.read("variance", rows)), 1});
     if (predicts_noise_) {
       columns.push_back({"aleatoric_variance", row_means(set.read("aleatoric_variance", rows)), 1});
       columns.push_back({"total_variance", row_means(total_variance(set, rows)), 1});
     }
+    add_value_columns(columns, "deviation", deviation);
+    add_value_columns(columns, "lower", mean - reach);
+    add_value_columns(columns, "upper", mean + reach);
     return columns;
   }
 
@@ -153,6 +164,10 @@ class Regression final : public Task {
 
   void conclude(const SetArrays& main, Json& summary) const override {
     const SetArrays set = main.with_prefix(kCalibrationPrefix);
+    for (const SetArrays* labelled : {&main, &set}) {
+      const std::string doubt = labelled->has("labels") ? doubt_label_scale(*labelled) : "";
+      if (!doubt.empty()) summary["warnings"].push_back(doubt);
+    }
     if (!set.has("labels")) return;
     const Range all{0, set.n_rows()};
     const at::Tensor z =
@@ -164,10 +179,36 @@ class Regression final : public Task {
     summary["calibration"] = {
         {"std_scale", z.square().mean().sqrt().item<double>()},
         {"conformal", store_intervals(main, at::tensor(bounds, at::kDouble).reshape(shape_))}};
+    if (settings_.fits_noise)
+      summary["calibration"]["noise_precision"] = settings_.noise_precision.value_or(0);
   }
 
  private:
   bool has_noise() const { return predicts_noise_ || settings_.noise_precision; }
+
+  bool is_scaled() const { return !settings_.target_means.empty(); }
+
+  void halve_shape() {
+    if (shape_.empty() || shape_[0] % 2 != 0) {
+      refuse(
+          "--output-kind {} needs two outputs of one shape, or one with two halves along axis 1. "
+          "A row of the model's has the shape {}",
+          settings_.output_kind, shape_text(shape_));
+    }
+    shape_[0] /= 2;
+  }
+
+  /// For [rows, samples, values]. The scales stay numbers, so that a GPU need not be sent them.
+  at::Tensor in_real_units(const at::Tensor& values, bool is_variance) const {
+    if (!is_scaled()) return values;
+    Tensors targets = values.chunk(std::ssize(settings_.target_means), 2);
+    for (size_t i = 0; i < targets.size(); ++i) {
+      const double deviation = settings_.target_deviations[i];
+      targets[i] = is_variance ? targets[i] * (deviation * deviation)
+                               : targets[i] * deviation + settings_.target_means[i];
+    }
+    return at::cat(targets, 2);
+  }
 
   at::Tensor noise_variance(const at::Tensor& predicted, const at::Tensor& mean) const {
     if (settings_.noise_precision) return at::full_like(mean, 1 / *settings_.noise_precision);

@@ -29,7 +29,13 @@ std::unique_ptr<Task> make_task(const Settings& settings, const Analysis& model)
   std::unique_ptr<Task> task = kTasks.at(settings.task.name)(settings.task, model);
   return model.added_outputs.empty()
              ? std::move(task)
-             : make_augmented(std::move(task), model, settings.save_samples);
+             : make_augmented(
+                   std::move(task), model,
+                   settings.save_samples || compares_samples(settings) || settings.task.fits_noise);
+}
+
+bool compares_samples(const Settings& settings) {
+  return settings.task.rank_by == "batch_bald" || !settings.target.inputs.empty();
 }
 
 int64_t count_saved(const Task& task) {

@@ -66,6 +66,9 @@ inline const std::string kColumnPrefix = "column.";
 /// The arrays of the pass without dropout have this before their names.
 inline const std::string kPlainPrefix = "plain_";
 
+/// Those of an ensemble's member have this.
+inline std::string member_prefix(size_t member) { return "member_" + std::to_string(member) + "_"; }
+
 /// What a kind of prediction makes of a model's outputs. Immutable and thread-safe.
 class Task : public Measure {
  public:
@@ -81,6 +84,8 @@ class Task : public Measure {
   virtual int64_t n_judged() const { return c10::multiply_integers(samples()[0].second); }
   /// Whether those are probabilities, so that a sample can't be further than 1 from their mean.
   virtual bool judges_probabilities() const { return false; }
+  /// Whether a sample of a row is one distribution over classes.
+  virtual bool has_one_label() const { return false; }
   /// Whether it makes no use of the outputs at padded positions.
   virtual bool ignores_padding() const { return false; }
   /// [features]: their mean where there is no evidence at all. For tasks on pixels.
@@ -111,6 +116,9 @@ class Task : public Measure {
 /// Refuses a model whose outputs don't suit the task.
 std::unique_ptr<Task> make_task(const Settings& settings, const Analysis& model);
 std::vector<std::string> task_names();
+
+/// Whether rows are scored by how their samples vary together with other rows'.
+bool compares_samples(const Settings& settings);
 
 /// The values in all of `Task::samples`, for one sample of one row.
 int64_t count_saved(const Task& task);

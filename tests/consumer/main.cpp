@@ -1,5 +1,7 @@
 // consumer MODEL FOLDER runs dropcast on all ranks but the last, which stays free for other work.
 
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/ones.h>
 #include <dropcast/dropcast.h>
 #include <mpi.h>
@@ -18,7 +20,14 @@ int main(int argc, char** argv) {
     settings.model = argv[1];
     settings.data.inputs = {dropcast::input(at::ones({4, 1, 8, 8}))};
     settings.out = argv[2];
+    settings.threads = 1;
+    at::set_num_threads(2);
+    const int n_threads = at::get_num_threads();
     dropcast::run(settings, MPI_Comm_c2f(own));
+    // LibTorch's settings are the program's own again.
+    const at::Context& flags = at::globalContext();
+    if (at::get_num_threads() != n_threads || !flags.allowTF32CuDNN() || flags.deterministicCuDNN())
+      MPI_Abort(own, 1);
     if (rank == 0) std::cout << dropcast::load(settings.out, "mean").sum().item<float>() << '\n';
   }
   MPI_Finalize();

@@ -7,7 +7,7 @@
 
 #include <boost/algorithm/string.hpp>
 
-#include "cli/options.h"
+#include "cli/command.h"
 #include "job/job.h"
 #include "support/errors.h"
 #include "support/tensors.h"
@@ -18,7 +18,8 @@ std::string answer(const dropcast::World& world, const std::string& line) {
   std::vector<std::string> words;
   boost::split(words, line, boost::is_any_of("\t"));
   try {
-    dropcast::run_job(world, dropcast::parse_command(words).settings, std::atomic<bool>());
+    const std::atomic<bool> never;
+    dropcast::run_job(world, dropcast::parse_command(words).settings, {never});
     return "0";
   } catch (const dropcast::InputError& error) {
     return fmt::format("2 {:?}", error.what());

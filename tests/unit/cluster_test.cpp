@@ -65,7 +65,7 @@ TEST(Grid, GivesEachRowAndSampleToExactlyOneRank) {
         const int rank = static_cast<int>(turn % n_ranks);
         const Range batch =
             grid.batch(rows, 3, turn / n_ranks, grid.row_group(rank)).from(rows.begin);
-        const Range samples = grid.samples(rank, n_samples);
+        const Range samples = grid.samples(rank, 0);
         EXPECT_FALSE(samples.empty());
         for (int64_t i = 0; i < batch.size() * samples.size(); ++i) {
           ++counts[(batch.begin + i / samples.size()) * n_samples + samples.begin +

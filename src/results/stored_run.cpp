@@ -1,0 +1,113 @@
+#include "results/stored_run.h"
+
+#include "random/philox.h"
+#include "results/folder.h"
+#include "support/errors.h"
+
+namespace dropcast {
+namespace {
+
+/// An array less one row in each block of `n_groups`. Which one differs from block to block, so
+/// that no order of the rows shows in the groups.
+class WithoutGroup final : public Source {
+ public:
+  WithoutGroup(const Source& whole, int64_t group, int64_t n_groups)
+      : whole_(whole), group_(group), n_groups_(n_groups), shape_(whole.shape()) {
+    const int64_t n_blocks = whole.n_rows() / n_groups;
+    shape_[0] -= n_blocks + (left_out(n_blocks) < whole.n_rows() % n_groups ? 1 : 0);
+  }
+
+  const Shape& shape() const override { return shape_; }
+  at::ScalarType dtype() const override { return whole_.dtype(); }
+  std::string digest() const override { return {}; }
+  at::Tensor read(Range rows) const override {
+    Shape kept;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const auto [block, place] = std::div(row, n_groups_ - 1);
+      kept.push_back(block * n_groups_ + place + (place >= left_out(block) ? 1 : 0));
+    }
+    return whole_.read({kept.front(), kept.back() + 1})
+        .index_select(0, at::tensor(kept) - kept.front());
+  }
+
+ private:
+  int64_t left_out(int64_t block) const {
+    return (group_ + philox({static_cast<uint32_t>(block), 0, 0, 0}, {}).w0) % n_groups_;
+  }
+
+  const Source& whole_;
+  int64_t group_;
+  int64_t n_groups_;
+  Shape shape_;
+};
+
+/// The run's task, as far as it scores stored arrays.
+std::unique_ptr<Task> task_of(const Json& summary, const ArrayStore& store) {
+  const Json& given = summary.at("settings");
+  Settings settings;
+  settings.task.name = given.at("task");
+  settings.task.top_k = given.at("top_k");
+  settings.task.coverage = given.at("coverage");
+  settings.task.multi_label = summary.value("multi_label", false);
+  if (store.has("log_likelihood")) settings.task.noise_precision = 1;
+  Analysis model;
+  model.outputs = {{"mean", store["mean"].row_shape().vec()}};
+  return make_task(settings, model);
+}
+
+double number_in(const Json& metrics, const std::string& name) {
+  return metrics.value(name, Json()).is_number() ? metrics[name].get<double>() : NAN;
+}
+
+}  // namespace
+
+StoredRun::StoredRun(std::filesystem::path folder)
+    : folder_(std::move(folder)), summary_(read_summary(folder_)) {
+  if (summary_.value("metrics", Json()).empty())
+    refuse("{} has no metrics to compare. Run it with --labels and a --task", folder_.string());
+}
+
+double StoredRun::metric(const std::string& name) const {
+  return number_in(summary_["metrics"], name);
+}
+
+std::string StoredRun::rows_key() const {
+  const auto of_main_set = [](const std::string& all) { return all.substr(0, all.find(';')); };
+  const std::string input = of_main_set(summary_.at("identity").at("input"));
+  // The digest of a stream's rows is apart from that of files, which has no brackets.
+  if (input.find('[') == std::string::npos) return input;
+  return input + of_main_set(summary_.value("images_done", folder_.string()));
+}
+
+std::vector<Json> StoredRun::score_without_groups() const {
+  constexpr int64_t kValuesInAll = 20'000'000;
+  const ArrayStore store(folder_);
+  if (summary_.at("settings").at("task") == "qa" || !store.has("mean") || !store.has("labels") ||
+      n_rows() < 2)
+    return {};
+  const std::unique_ptr<Task> task = task_of(summary_, store);
+  const int64_t n_groups = std::min(
+      n_rows(),
+      std::clamp<int64_t>(kValuesInAll / c10::multiply_integers(store["mean"].shape()), 20, 200));
+  std::vector<std::string> names = task->arrays_read(true);
+  names.emplace_back("labels");
+  std::erase_if(names, [&](const std::string& name) { return !store.has(name); });
+  std::vector<Json> scores;
+  for (int64_t group = 0; group < n_groups; ++group) {
+    ArrayStore rest;
+    for (const std::string& name : names)
+      rest.hold(name, std::make_unique<WithoutGroup>(store[name], group, n_groups));
+    scores.push_back(task->score({rest, ""}, rest["labels"])["metrics"]);
+  }
+  return scores;
+}
+
+std::vector<double> StoredRun::metric_without_groups(const std::string& name) const {
+  // With --keep, a regression may have lost arrays that its metrics came from.
+  const bool is_whole = summary_.at("settings").value("keep", Json::array()).empty() ||
+                        summary_["settings"].at("task") != "regression";
+  if (!without_groups_) without_groups_ = is_whole ? score_without_groups() : std::vector<Json>();
+  return collect(*without_groups_, [&](const Json& metrics) { return number_in(metrics, name); });
+}
+
+}  // namespace dropcast

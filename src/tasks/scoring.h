@@ -1,0 +1,17 @@
+#pragma once
+
+#include "tasks/task.h"
+
+namespace dropcast {
+
+/// Everything that the summary says about the predictions. It reads the stored arrays alone, so
+/// neither the rank count nor a resume can change it.
+Json score_results(const Task& task, const SetArrays& main);
+
+/// The task's columns, then those that any task may have.
+Columns read_columns(const Task& task, const SetArrays& set, Range rows);
+
+/// The metrics of each member of an ensemble, on its own.
+std::vector<Json> score_members(const Task& task, const SetArrays& main);
+
+}  // namespace dropcast
