@@ -1,6 +1,7 @@
 """Draws on weights, beside a loop and vmap, and an ensemble beside its members' own runs."""
 
 import argparse
+import itertools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -48,7 +49,7 @@ class WeightDropped(nn.Module):
         self.lstm, self.head = nn.LSTM(n_inputs, n_units, batch_first=True), nn.Linear(n_units, 10)
 
     def forward(self, x: Tensor) -> Tensor:
-        weights = list(self.lstm.parameters())
+        weights: list[Tensor] = list(self.lstm.parameters())
         weights[1] = F.dropout(weights[1], 0.5, self.training)
         state = x.new_zeros(1, x.shape[0], self.lstm.hidden_size)
         steps = torch.lstm(x, (state, state), weights, True, 1, 0.0, False, False, True)[0]
@@ -57,9 +58,7 @@ class WeightDropped(nn.Module):
 
 
 def stack_of(layer: Callable[[int, int], nn.Module], *sizes: int) -> nn.Module:
-    layers = [
-        part for pair in zip(sizes, sizes[1:], strict=False) for part in (layer(*pair), nn.ReLU())
-    ]
+    layers = [part for pair in itertools.pairwise(sizes) for part in (layer(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 
@@ -88,7 +87,7 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], tuple[int, int
 
 @torch.inference_mode()
 def peer_seconds(model: nn.Module, x: Tensor) -> dict[str, float]:
-    """Each at its best size of batch. Smaller ones draw again for each, which favours the peer."""
+    """Each at its best size of batch. It draws again for each batch, as users' loops do."""
 
     def loop(rows: Tensor) -> Tensor:
         return torch.stack([model(rows) for _ in range(SAMPLES)])

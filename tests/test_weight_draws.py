@@ -58,22 +58,30 @@ def test_convolutions(run, channels, stride):
     assert_close(results.samples, torch.stack([convolve(x, weight) for weight in weights]))
 
 
-def test_a_weight_dropped_lstm(run):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_first": True},
+        {"bidirectional": True},
+        {"num_layers": 2, "bidirectional": True, "bias": False, "batch_first": True},
+        {"proj_size": 4},
+    ],
+)
+def test_a_weight_dropped_lstm(run, options):
     def steps(x, lstm, recurrent):
-        weights, state = list(lstm.parameters()), x.new_zeros(1, x.shape[0], 20)
-        return torch.lstm(
-            x,
-            (state, state),
-            [weights[0], recurrent, *weights[2:]],
-            True,
-            1,
-            0.0,
-            False,
-            False,
-            True,
-        )[0]
+        weights, n = list(lstm.parameters()), lstm.num_layers * (1 + lstm.bidirectional)
+        first = x[:, 0, :1].expand(n, -1, 21)
+        states = (first[..., : lstm.proj_size or 21], -first)
+        flags = (lstm.bias, lstm.num_layers, 0.0, False, lstm.bidirectional, lstm.batch_first)
+        x = x if lstm.batch_first else x.transpose(0, 1)
+        output, *last = torch.lstm(x, states, [weights[0], recurrent, *weights[2:]], *flags)
+        parts = [
+            output if lstm.batch_first else output.transpose(0, 1),
+            *(h.transpose(0, 1) for h in last),
+        ]
+        return torch.cat([part.flatten(1) for part in parts], 1)
 
-    lstm, x = nn.LSTM(6, 20), torch.randn(7, 5, 6)
+    lstm, x = nn.LSTM(6, 21, **options), torch.randn(30, 5, 6)
     model = Function(
         lambda m, x: steps(x, m.l, F.dropout(m.l.weight_hh_l0, 0.5, m.training)), l=lstm
     )
@@ -81,6 +89,12 @@ def test_a_weight_dropped_lstm(run):
     assert results.summary["work"]["rewrites"] == "all"
     weights = lstm.weight_hh_l0 * factors(0, 0.5, 9, lstm.weight_hh_l0)
     assert_close(results.samples, torch.stack([steps(x, lstm, weight) for weight in weights]))
+
+
+def test_normal_draws_are_exact_into_the_tails(run):
+    x = torch.zeros(2, 30_001)
+    results = run(Function(lambda _, x: x + torch.randn_like(x)), x, samples=9, save_samples=True)
+    np.testing.assert_allclose(results.samples, ndtri(uniforms(0, 0, 9, range(2), (30_001,))), 2e-6)
 
 
 def test_stratified_masks_and_the_plain_pass(run):

@@ -90,6 +90,7 @@ std::optional<Operand> unrepeated(const Graph& graph, const Links& links, const 
 Graph share_more(Graph graph, const PlanRequest& request) {
   graph = observed("fold_batch_norms", prune(fold_batch_norms(graph)));
   graph = observed("delay_sites", delay_sites(graph));
+  graph = observed("share_gates", prune(share_gates(graph, request)));
   return observed("share_concatenations", prune(share_concatenations(graph, request)));
 }
 

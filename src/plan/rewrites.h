@@ -14,6 +14,7 @@ namespace dropcast {
 Graph fold_batch_norms(const Graph& graph);
 Graph delay_sites(const Graph& graph);
 Graph share_concatenations(const Graph& graph, const PlanRequest& request);
+Graph share_gates(const Graph& graph, const PlanRequest& request);
 /// All three, in that order.
 Graph share_more(Graph graph, const PlanRequest& request);
 

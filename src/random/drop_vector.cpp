@@ -1,12 +1,15 @@
 #include "random/drop_vector.h"
 
 #include <array>
+#include <numbers>
 #include <span>
 #include <utility>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "random/drop_vector.cpp"
 #include <hwy/foreach_target.h>
+// The next two must follow that one.
+#include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -140,8 +143,36 @@ void draw_words(Key key, const Drop& drop, uint32_t row, Range samples, const ui
   }
 }
 
+/// Giles's approximation of the inverse error function (2011), which is as exact as float32.
+void to_normal(float* numbers, int64_t n) {
+  const Floats floats;
+  const auto of = [&](float x) HWY_ATTR { return hn::Set(floats, x); };
+  const auto polynomial = [&](hn::Vec<Floats> x, const std::array<float, 9>& terms) HWY_ATTR {
+    auto sum = of(terms[0]);
+    for (size_t i = 1; i < terms.size(); ++i) sum = hn::MulAdd(sum, x, of(terms[i]));
+    return sum;
+  };
+  for (int64_t i = 0; i < n; i += hn::MaxLanes(floats)) {
+    const auto x = hn::MulSub(hn::LoadNOr(of(0.5F), floats, numbers + i, n - i), of(2), of(1));
+    const auto w = hn::Neg(hn::Log(floats, (of(1) - x) * (of(1) + x)));
+    auto factor = polynomial(w - of(2.5F), {2.81022636e-08F, 3.43273939e-07F, -3.5233877e-06F,
+                                            -4.39150654e-06F, 0.00021858087F, -0.00125372503F,
+                                            -0.00417768164F, 0.246640727F, 1.50140941F});
+    if (const auto is_tail = hn::Ge(w, of(5)); !hn::AllFalse(floats, is_tail)) {
+      factor = hn::IfThenElse(
+          is_tail,
+          polynomial(hn::Sqrt(w) - of(3),
+                     {-0.000200214257F, 0.000100950558F, 0.00134934322F, -0.00367342844F,
+                      0.00573950773F, -0.0076224613F, 0.00943887047F, 1.00167406F, 2.83297682F}),
+          factor);
+    }
+    hn::StoreN(factor * x * of(std::numbers::sqrt2_v<float>), floats, numbers + i, n - i);
+  }
+}
+
 /// For `n` elements of one row. `output` is the place of the first in the tile's first sample.
-void uniform_line(const Draw& draw, uint32_t row, const uint64_t* ids, int64_t n, float* output) {
+void uniform_line(const Draw& draw, uint32_t row, const uint64_t* ids, int64_t n, bool is_normal,
+                  float* output) {
   const Floats floats;
   const Range samples{draw.first_sample, draw.first_sample + draw.n_samples};
   for (int64_t block = samples.begin / kBlockSamples; block * kBlockSamples < samples.end;
@@ -168,6 +199,8 @@ void uniform_line(const Draw& draw, uint32_t row, const uint64_t* ids, int64_t n
       store_pair(6, high.w3, low.w3);
     }
   }
+  for (int64_t sample = 0; is_normal && sample < draw.n_samples; ++sample)
+    to_normal(output + sample * draw.n_inner, n);
 }
 
 /// Masks `n` elements of one sample, whose bit in each word is `bit`.
@@ -252,7 +285,7 @@ void draw_bits(Key key, const Drop& drop, uint32_t row, Range samples, const uin
   HWY_DYNAMIC_DISPATCH(draw_words)(key, drop, row, samples, ids, n, bits);
 }
 
-void uniform_vector(const Draw& draw, Range pieces, float* output) {
+void uniform_vector(const Draw& draw, Range pieces, bool is_normal, float* output) {
   std::array<uint64_t, kDropPiece + kVectorSlack> ids{};
   const int64_t n_across = ceil_div(draw.n_inner, kDropPiece);
   for (int64_t piece = pieces.begin; piece < pieces.end; ++piece) {
@@ -261,7 +294,7 @@ void uniform_vector(const Draw& draw, Range pieces, float* output) {
     fill_ids(draw.ids, outer * draw.n_inner + inner.begin, inner.size(), ids.data());
     for (int64_t row = 0; row < draw.n_rows; ++row) {
       HWY_DYNAMIC_DISPATCH(uniform_line)(
-          draw, draw.row_id(row), ids.data(), inner.size(),
+          draw, draw.row_id(row), ids.data(), inner.size(), is_normal,
           output + (outer * draw.n_rows + row) * draw.n_samples * draw.n_inner + inner.begin);
     }
   }

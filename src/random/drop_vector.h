@@ -34,7 +34,8 @@ void draw_bits(Key key, const Drop& drop, uint32_t row, Range samples, const uin
                int64_t n, uint32_t* bits);
 
 /// Does what `uniform_item` does, in the same pieces as the next.
-void uniform_vector(const Draw& draw, Range pieces, float* output);
+/// With `is_normal`, it writes each number's normal quantile.
+void uniform_vector(const Draw& draw, Range pieces, bool is_normal, float* output);
 
 /// Does what `drop_item` does. `output` may be `input`, unless that is shared.
 void drop_vector(const Draw& draw, const Drop& drop, Range pieces, const float* input,

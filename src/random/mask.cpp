@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "random/bits_kernel.h"
@@ -154,15 +155,18 @@ at::Tensor draw_mask_bits(const Draw& draw, const Drop& drop, int64_t n_columns,
   return bits;
 }
 
-at::Tensor draw_uniform(const at::Tensor& like, const Stream& stream, const Tile& tile) {
+at::Tensor draw_uniform(const at::Tensor& like, const Stream& stream, const Tile& tile,
+                        bool is_normal) {
   at::Tensor output = at::empty(like.sizes(), like.options().dtype(at::kFloat));
   if (output.numel() == 0) return output;
   const Draw draw = describe_draw(stream, tile, output, false);
   auto* numbers = output.data_ptr<float>();
   if (output.is_cpu()) {
-    for_host_pieces(draw, output, [&](Range pieces) { uniform_vector(draw, pieces, numbers); });
+    for_host_pieces(draw, output,
+                    [&](Range pieces) { uniform_vector(draw, pieces, is_normal, numbers); });
   } else {
     uniform_on_gpu(draw, numbers);
+    if (is_normal) output.mul_(2).sub_(1).erfinv_().mul_(std::numbers::sqrt2);
   }
   return output;
 }

@@ -35,7 +35,8 @@ at::Tensor apply_dropout(at::Tensor value, const Stream& stream, const Drop& dro
 at::Tensor draw_mask_bits(const Draw& draw, const Drop& drop, int64_t n_columns,
                           int64_t n_line_bytes, at::Device device);
 
-/// Float32 numbers in (0, 1), in the shape of `like`.
-at::Tensor draw_uniform(const at::Tensor& like, const Stream& stream, const Tile& tile);
+/// Float32 numbers in (0, 1), in the shape of `like`, or with `is_normal` their normal quantiles.
+at::Tensor draw_uniform(const at::Tensor& like, const Stream& stream, const Tile& tile,
+                        bool is_normal = false);
 
 }  // namespace dropcast

@@ -1,7 +1,5 @@
 #include "sites/draw.h"
 
-#include <numbers>
-
 #include "kernels/attention.h"
 #include "model/edit.h"
 
@@ -48,9 +46,7 @@ at::Tensor run_site(const Site& site, at::Tensor value, const Tile& tile) {
   const bool is_idle = !tile.row_ids.defined();
   if (!site.is_dropout()) {
     if (is_idle) return at::full(value.sizes(), 0.5, value.options().dtype(at::kFloat));
-    at::Tensor uniform = draw_uniform(value, site.stream, tile);
-    if (site.kind == SiteKind::kUniform) return uniform;
-    return uniform.mul_(2).sub_(1).erfinv_().mul_(std::numbers::sqrt2);
+    return draw_uniform(value, site.stream, tile, site.kind == SiteKind::kNormal);
   }
   TORCH_CHECK(value.is_floating_point(), "dropout needs floating-point values, and gets ",
               dtype_text(value.scalar_type()));

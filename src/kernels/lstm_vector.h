@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+
+namespace dropcast {
+
+/// One step of one row. Its gates are `from_input` plus `from_state`, each [4, n_units] in
+/// PyTorch's order. Updates `cell`, and writes the new state.
+void step_lstm(const float* from_input, const float* from_state, int64_t n_units, float* cell,
+               float* state);
+
+}  // namespace dropcast
