@@ -3,8 +3,6 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
-#include "gpu/gpu.h"
-
 namespace dropcast {
 namespace {
 
@@ -59,8 +57,7 @@ KeptTorchSettings::KeptTorchSettings(const Settings& settings) {
       });
     }
   }
-  if (settings.device != "cpu" && !list_gpus().empty())
-    device_.reset_device(c10::Device(c10::kCUDA));
+  if (settings.device != "cpu" && at::hasCUDA()) device_.reset_device(c10::Device(c10::kCUDA));
 }
 
 KeptTorchSettings::~KeptTorchSettings() {
