@@ -1,5 +1,7 @@
 """Active learning from Python: a repeated call, a loader, and choosing rows beside the peers."""
 
+import argparse
+import collections
 import statistics
 import time
 from collections.abc import Callable
@@ -17,9 +19,9 @@ import dropcast
 from timing import print_header, print_row
 
 
-def seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[..., object], *arguments: Any, **options: Any) -> float:
     start = time.perf_counter()
-    work()
+    work(*arguments, **options)
     return time.perf_counter() - start
 
 
@@ -59,7 +61,7 @@ def repeated_calls() -> None:
         x = torch.randn(100, 64)
         with dropcast.Cluster(ranks, task="classification", quiet=True) as cluster:
             models = [classifier() for _ in range(21)]
-            times = [seconds(lambda model=model, x=x: cluster.run(model, x)) for model in models]  # type: ignore[misc]
+            times = [seconds(cluster.run, model, x) for model in models]
         print_row((ranks, times[0], 1000 * statistics.median(times[1:])))
 
 
@@ -82,14 +84,11 @@ def loaders(cluster: dropcast.Cluster) -> None:
     )
     model = classifier()
     cluster.run(model, torch.ones(2, 64))
-    for side, n_rows in ((16, 100_000), (256, 10_000)):
+    for side, n_rows in ((16, 100_000), (256, 5000)):
         for workers in (0, 1):
             loader = DataLoader(Slow(side, n_rows), 64, num_workers=workers)
-            alone = min(seconds(lambda loader=loader: sum(1 for _ in loader)) for _ in range(2))  # type: ignore[misc]
-            own = min(
-                seconds(lambda loader=loader: cluster.run(model, loader, samples=8))
-                for _ in range(2)
-            )  # type: ignore[misc]
+            alone = min(seconds(collections.deque, loader, 0) for _ in range(2))
+            own = min(seconds(cluster.run, model, loader, samples=8) for _ in range(2))
             print_row((1e6 * alone / n_rows, workers, alone, own, alone / own))
 
 
@@ -115,7 +114,7 @@ def selection(cluster: dropcast.Cluster, x: Tensor, y: Tensor) -> None:
             *(np.array(p).transpose(1, 2, 0) for p in (few.samples, few.target_samples))
         )
 
-        # The picks after the fifth are drawn. The peer takes a fiftieth of the pool for one of them.
+        # From the sixth pick on, outcomes are drawn. The peer gets a fiftieth of the pool.
         runs = [cluster.run(model, pool, most_uncertain=n, **options) for n in (5, 15)]
         own = (
             runs[1].summary["seconds"]["selection"] - runs[0].summary["seconds"]["selection"]
@@ -128,7 +127,7 @@ def selection(cluster: dropcast.Cluster, x: Tensor, y: Tensor) -> None:
         )
         joint = joint_entropy.DynamicJointEntropy(10_000, 8, 20, 10, dtype=torch.double)
         joint.add_variables(chosen)
-        peer = 50 * seconds(lambda joint=joint, logs=logs: joint.compute_batch(logs))  # type: ignore[misc]
+        peer = 50 * seconds(joint.compute_batch, logs)
         print_row(
             (
                 name,
@@ -161,7 +160,7 @@ def rounds(x: Tensor, y: Tensor) -> None:
                 model, x, rows=pool, samples=100, most_uncertain=10, rank_by="mutual_information"
             ).most_uncertain
             own += time.perf_counter() - start
-            plain += seconds(lambda model=model, pool=pool: plain_choice(model, x[pool]))  # type: ignore[misc]
+            plain += seconds(plain_choice, model, x[pool])
             labelled, pool = (
                 torch.cat([labelled, torch.tensor(chosen)]),
                 pool[~np.isin(pool, chosen)],
@@ -170,14 +169,21 @@ def rounds(x: Tensor, y: Tensor) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", nargs="?", choices=["rounds", "calls", "loaders", "selection"])
+    part = parser.parse_args().part
     torch.manual_seed(0)
     pixels, classes = load_digits(return_X_y=True)
     x, y = torch.tensor(pixels / 16).float(), torch.tensor(classes)
-    rounds(x, y)
-    repeated_calls()
+    if part in (None, "rounds"):
+        rounds(x, y)
+    if part in (None, "calls"):
+        repeated_calls()
     with dropcast.Cluster(task="classification", quiet=True) as cluster:
-        loaders(cluster)
-        selection(cluster, x, y)
+        if part in (None, "loaders"):
+            loaders(cluster)
+        if part in (None, "selection"):
+            selection(cluster, x, y)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,3 @@
-import contextlib
 import functools
 import os
 
@@ -6,6 +5,7 @@ import pytest
 import torch
 
 import dropcast
+import harness
 from harness import MOCK_PROGRAM, PROGRAM, SHARES_GPU, Lab, mlp
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
@@ -44,22 +44,20 @@ def gpu(request, tmp_path_factory):
     return request.getfixturevalue("mock")
 
 
-@pytest.fixture(scope="session")
-def clusters():
-    """By their number of ranks. They stay up, since a launch takes longer than a small job."""
+@pytest.fixture(autouse=True, scope="session")
+def _usual_variables():
+    # Importing these sets variables, which would look like a test's own.
+    import sklearn  # noqa: F401
+    import torch._dynamo  # noqa: F401
 
-    @functools.cache
-    def cluster(ranks):
-        on_gpu = {"devices": [0] * ranks, "precision": "fp32"} if SHARES_GPU else {}
-        return stack.enter_context(dropcast.Cluster(ranks, quiet=True, **on_gpu))
-
-    with contextlib.ExitStack() as stack:
-        yield cluster
+    harness.USUAL_VARIABLES.update(harness.variables())
 
 
 @pytest.fixture
-def run(clusters):
-    return lambda *arguments, ranks=1, **options: clusters(ranks).run(*arguments, **options)
+def run():
+    return lambda *arguments, ranks=1, **options: harness.cluster_of(ranks).run(
+        *arguments, **options
+    )
 
 
 @pytest.fixture(scope="session")

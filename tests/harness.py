@@ -1,9 +1,11 @@
-"""Runs the real program, through the real mpirun where there are several ranks."""
+"""Runs the real program through the real mpirun: afresh, or on ranks that are up already."""
 
+import functools
 import itertools
 import os
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ LAUNCHER = PROGRAM.with_name("dropcast-mpirun")
 MOCK_PROGRAM = PROGRAM.parents[1] / "mock/dropcast"
 # On a machine with one GPU, the ranks of a test share it.
 SHARES_GPU = os.environ.get("DROPCAST_TEST_SHARED_GPU") == "1"
+USUAL_VARIABLES = {}  # As they are before the first test.
 IS_SANITIZED = "DROPCAST_TEST_SANITIZED" in os.environ
 
 
@@ -45,6 +48,37 @@ def error_of(process, code=2):
     lines = [line for line in process.stderr.splitlines() if line.startswith("dropcast: error: ")]
     assert (process.returncode, len(lines)) == (code, 1), process.stderr
     return lines[0]
+
+
+def variables():
+    return {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+
+
+@functools.cache
+def cluster_of(ranks, program=PROGRAM):
+    """It stays up, since a launch takes longer than a small job."""
+    on_gpu = {"devices": [0] * ranks, "precision": "fp32"} if SHARES_GPU else {}
+    with mock.patch.dict(os.environ, {**USUAL_VARIABLES, "DROPCAST_BIN": str(program)}, clear=True):
+        return dropcast.Cluster(ranks, quiet=True, **on_gpu)
+
+
+def _serve(arguments, ranks, program):
+    """Gives the log of that command line, run on ranks that are up."""
+    lines = []
+    request = {
+        "do": "run",
+        "arguments": list(map(str, arguments)),
+        "sources": {},
+        "models": {},
+        "kept_models": [],
+    }
+    request |= dict.fromkeys(("is_scratch", "wants_files", "is_terminal"), False)
+    if not cluster_of(ranks, program)._running.are_up:
+        cluster_of.cache_clear()
+    cluster_of(ranks, program)._running.request(
+        request, lambda _, fields, __: lines.append(fields["say"])
+    )
+    return "".join(lines)
 
 
 class Lab:
@@ -103,10 +137,15 @@ class Lab:
 
     def run(self, model, data, *options, ranks=1, out=None):
         out = out or self.path()
-        process = self.call(model, data, *options, ranks=ranks, out=out)
-        assert process.returncode == 0, process.stderr
+        is_usual = variables() == USUAL_VARIABLES and Path.cwd() == ROOT and ranks <= 3
+        if is_usual and not (SHARES_GPU or IS_SANITIZED or "DROPCAST_WRAPPER" in os.environ):
+            log = _serve(self.arguments(model, data, *options, out=out), ranks, self.program)
+        else:
+            process = self.call(model, data, *options, ranks=ranks, out=out)
+            assert process.returncode == 0, process.stderr
+            log = process.stderr
         results = dropcast.Results(out)
-        results.folder, results.log = out, process.stderr
+        results.folder, results.log = out, log
         return results
 
     def samples(self, model, data, n, *options, ranks=1):

@@ -108,14 +108,16 @@ def test_an_error_leaves_it_usable(run):
 
 
 BUSY = """
-import sys, torch, dropcast
+import signal, sys, torch, dropcast
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
 class Rows(torch.utils.data.Dataset):
-    def __len__(self): return 10**7
+    def __len__(self): return 10**6
     def __getitem__(self, row):
         if row == 200: print("busy", flush=True)
         return torch.ones(12)
+loader = torch.utils.data.DataLoader(Rows(), 8, num_workers=1)
 with dropcast.Cluster(2, device="cpu", quiet=True) as cluster:
-    cluster.run(sys.argv[1], torch.utils.data.DataLoader(Rows(), 8, num_workers=1), samples=3000, batch_size=20)
+    cluster.run(sys.argv[1], loader, samples=3000, batch_size=20)
 """
 
 

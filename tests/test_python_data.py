@@ -14,7 +14,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, TensorDataset
 
 import dropcast
-from harness import IS_SANITIZED, ROOT, Lab, assert_close, mlp
+from harness import IS_SANITIZED, ROOT, Lab, assert_close, cluster_of, mlp
 
 torch.manual_seed(0)
 MODEL, X, Y = mlp(), torch.randn(53, 12), torch.randint(5, (53,))
@@ -237,10 +237,10 @@ def failing(row):
         (lambda: iter(()), ValueError, "has no rows"),
     ],
 )
-def test_bad_data_is_named_and_the_ranks_stay_up(clusters, make, error, words):
-    ranks = clusters(3)._running
+def test_bad_data_is_named_and_the_ranks_stay_up(make, error, words):
+    ranks = cluster_of(3)._running
     with pytest.raises(error, match=words):
-        clusters(3).run(MODEL, make(), **OPTIONS)
+        cluster_of(3).run(MODEL, make(), **OPTIONS)
     assert ranks.are_up
 
 

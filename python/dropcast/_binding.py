@@ -126,7 +126,8 @@ class Binder:
         if last.may_take_rows:
             raise ValueError(
                 f"the last of the {len(values)} parts of an item could be its labels, or forward's "
-                f"{last.name}. Give labels=-1 if it is the labels, or labels=False if it is an input"
+                f"{last.name}. Give labels=-1 if it is the labels, or labels=False if it is an "
+                "input"
             )
         return True
 

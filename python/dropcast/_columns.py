@@ -130,7 +130,7 @@ class Stream:
                 self._add([Block.of(values) for values in self._split(batch)])
 
     def load_ahead(self, n_rows: int) -> None:
-        """While the job works on the last rows that it has asked for, of which there are that many."""
+        """While the job works on the `n_rows` that it has last asked for."""
         self.load_up_to(self._first + 2 * n_rows)
 
     def close(self) -> None:
@@ -164,7 +164,8 @@ class Stream:
         layouts = [(block.dtype, block.shape[1:]) for block in blocks]
         if len({block.shape[:1] for block in blocks}) != 1:
             raise ValueError(
-                f"a batch of {self._name} has the shapes {[list(block.shape) for block in blocks]}. "
+                f"a batch of {self._name} has the shapes "
+                f"{[list(block.shape) for block in blocks]}. "
                 "All must have the rows along axis 0"
             )
         if not self.layouts:
@@ -172,7 +173,8 @@ class Stream:
         if layouts != self.layouts:
             row = self._order[self._end] if self.is_indexed else self._end
             raise ValueError(
-                f"from row {row} on, {self._name} has rows of {layouts}, and before that of {self.layouts}. "
+                f"from row {row} on, {self._name} has rows of {layouts}, and before that of "
+                f"{self.layouts}. "
                 "Pad or resize all rows to one shape"
             )
         for content, block in zip(self._window, blocks, strict=True):
@@ -190,7 +192,8 @@ class Stream:
                 else "its labels have so many"
             )
             raise ValueError(
-                f"{self._name} gives {'only ' if has_ended else 'at least '}{self._end} rows, not {n_expected}: {reason}"
+                f"{self._name} gives {'only ' if has_ended else 'at least '}{self._end} rows, not "
+                f"{n_expected}: {reason}"
             )
         # A collate_fn that drops a row would shift all later ones.
         if self.is_indexed and self._end < n_expected and self._end % self._batches.unit:

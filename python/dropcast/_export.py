@@ -43,7 +43,8 @@ def export(
     """Writes `model` to `path` as a torch.export file for any batch size, leaving `model` as it is.
 
     `example_inputs` is a tensor, a tuple of positional arguments or a dict of named ones, with the
-    rows along axis 0. Those that are no tensors become constants. `dynamic_axes` names other axes whose size may vary, such as 1 for a length.
+    rows along axis 0. Those that are no tensors become constants. `dynamic_axes` names other axes
+    whose size may vary, such as 1 for a length.
     `keep_eval` has patterns for the modules that are to stay in eval mode.
 
     Raises `ExportError` unless the file, on the same draws, gives what the model gives in training

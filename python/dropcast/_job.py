@@ -86,7 +86,7 @@ class Job(contextlib.ExitStack):
         ]
         if binder.left_out and not self._options.get("quiet"):
             print(
-                f"dropcast: forward does not take {', '.join(sorted(binder.left_out))}, so it is left out",
+                f"dropcast: forward does not take {', '.join(sorted(binder.left_out))}",
                 file=sys.stderr,
             )
         self._choose_folder()
@@ -200,7 +200,8 @@ class Job(contextlib.ExitStack):
             for key, value in arguments.items():
                 if value is not None and not isinstance(value, Column):
                     raise ValueError(
-                        f"a saved model takes only tensors, and {key} is {value!r}. Give the module itself"
+                        f"a saved model takes only tensors, and {key} is {value!r}. Give the "
+                        "module itself"
                     )
             return [str(key) for key, value in arguments.items() if value is not None]
         by_place, by_key = next(iter(self._sent.values())).archive.input_names
@@ -255,9 +256,10 @@ class Job(contextlib.ExitStack):
             raise
 
     def _example(self, model: nn.Module, rows: RowSet, is_grey: bool) -> tuple[Any, bool]:
-        """The arguments for the first rows, as the job will convert them, and whether they are of image files."""
+        """The first rows' arguments as the job will have them, and whether they are image files."""
         like = next((x for x in model.parameters() if x.is_floating_point()), torch.empty(0))
-        paths, blocks, has_images = [x for x in rows.inputs if isinstance(x, Path)], [], False
+        paths, has_images = [x for x in rows.inputs if isinstance(x, Path)], False
+        blocks: list[Block] = []
         if paths:
             flags = [f"--input=x{number}={path}" for number, path in enumerate(paths)]
             flags += [f"--labels={rows.labels}"] if isinstance(rows.labels, Path) else []

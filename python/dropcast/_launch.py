@@ -54,7 +54,7 @@ def has_allocation() -> bool:
 def default_ranks() -> int:
     if not has_allocation():
         return 1
-    return int(os.environ.get("SLURM_NTASKS") or os.environ.get("SLURM_JOB_NUM_NODES", 1))
+    return int(os.environ.get("SLURM_NTASKS") or os.environ.get("SLURM_JOB_NUM_NODES", "1"))
 
 
 def default_devices(n_ranks: int) -> list[int] | None:
@@ -66,7 +66,9 @@ def default_devices(n_ranks: int) -> list[int] | None:
 
 
 def environment() -> dict[str, str]:
+    # OpenMP's idle threads would spin for 0.2 s, on cores that load rows or train the model.
+    variables = {"KMP_BLOCKTIME": "1", **os.environ}
     if task_number() is not None:
-        return {name: value for name, value in os.environ.items() if not _INHERITED.match(name)}
+        return {name: value for name, value in variables.items() if not _INHERITED.match(name)}
     # An interactive shell's step holds the CPUs on which mpirun is to start its helpers.
-    return {**os.environ, "SLURM_OVERLAP": "1"} if has_allocation() else dict(os.environ)
+    return {**variables, "SLURM_OVERLAP": "1"} if has_allocation() else variables

@@ -162,7 +162,8 @@ def _of_loader(loader: DataLoader[Any], seed: int) -> Batches:
     if type(loader).__iter__ is not DataLoader.__iter__:
         if loader.drop_last or isinstance(loader.sampler, torch_data.RandomSampler):
             raise ValueError(
-                f"a {type(loader).__name__} iterates in a way of its own, so its rows can't be put in order. Make it "
+                f"a {type(loader).__name__} iterates in a way of its own, so its rows can't be "
+                "put in order. Make it "
                 "without shuffle and drop_last, or give its dataset"
             )
         return Batches(lambda _: loader)
@@ -173,7 +174,7 @@ def _of_loader(loader: DataLoader[Any], seed: int) -> Batches:
     order, is_usual = _sampled_rows(loader, seed), loader.collate_fn is default_collate
     if is_usual and (loader.num_workers == 0 or _tensors_of(dataset)):
         return Batches(functools.partial(_load_here, dataset, seed), dataset, order)
-    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 16)
+    size: int = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 16
     seeded = SeededRows(dataset, collate if is_usual else loader.collate_fn, seed)
 
     def start(rows: Array) -> Iterable[Any]:

@@ -65,7 +65,8 @@ class Results(Mapping[str, Array]):
         settings = self.summary["settings"]
         members = f"{len(self.summary['members'])} members x " if "members" in self.summary else ""
         lines = [
-            f"Results: {settings['task']}, {self.summary['rows']} rows x {members}{settings['samples']} samples"
+            f"Results: {settings['task']}, {self.summary['rows']} rows x "
+            f"{members}{settings['samples']} samples"
         ]
         width = max(map(len, [*self, *self.metrics]), default=0)
         lines += [

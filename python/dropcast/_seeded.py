@@ -1,10 +1,10 @@
 """Loads a Dataset's rows, each with random draws that depend on the seed and the row alone."""
 
 import contextlib
-import hashlib
 import os
 import random
 import types
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -65,18 +65,14 @@ def preserving(dataset: Any) -> Iterator[None]:
             set_state(generator, state)
 
 
-def _seed(generator: Any, *words: int) -> None:
-    number = int.from_bytes(hashlib.blake2b(repr(words).encode(), digest_size=8).digest(), "little")
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(number)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(number).state
-    else:
-        generator.seed(
-            number
-            if generator is random or isinstance(generator, random.Random)
-            else number % 2**32
-        )
+def _seeder(generator: Any, seed: int, number: int) -> Callable[[int], object]:
+    """Seeds the generator for a row. Some take only 32 bits, in which no two rows are alike."""
+    first = zlib.crc32(f"{seed} {number}".encode())
+    if isinstance(generator, np.random.Generator):
+        source = generator.bit_generator
+        return lambda row: setattr(source, "state", type(source)([first, row]).state)
+    set_seed = generator.manual_seed if isinstance(generator, torch.Generator) else generator.seed
+    return lambda row: set_seed((first + row * 0x9E3779B1) & 0xFFFFFFFF)
 
 
 def _mark(generator: Any) -> Any:
@@ -99,62 +95,47 @@ class SeededRows(torch.utils.data.Dataset[Any]):
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
         self.dataset, self._collate, self._seed = dataset, collate, seed
         self._process = 0
-        self._generators: list[Any] = []
-        self._drawing: set[int] | None = None
+        # The seeders of those that have drawn, and the others with theirs.
+        self._drawing: list[Callable[[int], object]] = []
+        self._idle: list[tuple[Any, Callable[[int], object]]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_process": 0, "_generators": []}
+        return {**vars(self), "_process": 0, "_drawing": [], "_idle": []}
 
     def __getitem__(self, rows: Sequence[int]) -> Any:
         if self._process != os.getpid():
-            self._process, self._generators, self._drawing = (
-                os.getpid(),
-                find_generators(self.dataset),
-                None,
-            )
-        if self._drawing is None:
             return self._load_first(rows)
-        idle = [number for number in range(len(self._generators)) if number not in self._drawing]
-        marks = [_mark(self._generators[number]) for number in idle]
-        batch = self._load(rows)
-        drawn = {
-            number
-            for number, mark in zip(idle, marks, strict=True)
-            if _mark(self._generators[number]) != mark
-        }
-        self._drawing |= drawn
-        return self[rows] if drawn else batch
+        n_drawing = len(self._drawing)
+        batch = self._watched(self._load, rows)
+        return batch if len(self._drawing) == n_drawing else self[rows]
 
-    def _reseed(self, numbers: Any, *words: int) -> None:
-        for number in numbers:
-            _seed(self._generators[number], self._seed, number, *words)
+    def _watched(self, load: Callable[[Any], Any], given: Any) -> Any:
+        marks = [_mark(generator) for generator, _ in self._idle]
+        result = load(given)
+        for entry, mark in zip(list(self._idle), marks, strict=True):
+            if _mark(entry[0]) != mark:
+                self._idle.remove(entry)
+                self._drawing.append(entry[1])
+        return result
 
     def _load(self, rows: Sequence[int]) -> Any:
         if not self._drawing and getattr(self.dataset, "__getitems__", None):
             return self._collate(self.dataset.__getitems__(list(rows)))
-        if not self._drawing:
-            return self._collate([self.dataset[row] for row in rows])
         items = []
         for row in rows:
-            self._reseed(self._drawing, row)
+            for seed in self._drawing:
+                seed(row)
             items.append(self.dataset[row])
-        self._reseed(self._drawing, rows[0], 1)
         return self._collate(items)
 
     def _load_first(self, rows: Sequence[int]) -> Any:
-        """With all generators seeded, to see which of them draw."""
-        self._drawing, numbers = set(), range(len(self._generators))
-
-        def watched(load: Callable[[Any], Any], given: Any, *words: int) -> Any:
-            self._reseed(numbers, *words)
-            marks = list(map(_mark, self._generators))
-            result = load(given)
-            self._drawing = {
-                *(self._drawing or ()),
-                *(n for n in numbers if _mark(self._generators[n]) != marks[n]),
-            }
-            return result
-
-        return watched(
-            self._collate, [watched(self.dataset.__getitem__, row, row) for row in rows], rows[0], 1
-        )
+        """With all generators seeded, so that no row need be loaded twice."""
+        self._process, self._drawing, items = os.getpid(), [], []
+        generators = enumerate(find_generators(self.dataset))
+        self._idle = [(each, _seeder(each, self._seed, number)) for number, each in generators]
+        seeders = [seed for _, seed in self._idle]
+        for row in rows:
+            for seed in seeders:
+                seed(row)
+            items.append(self._watched(self.dataset.__getitem__, row))
+        return self._watched(self._collate, items)

@@ -36,7 +36,7 @@ def _is_frame(data: Any) -> bool:
 
 
 def is_loaded(data: Any) -> bool:
-    """Whether it gives items or batches, and is no array, table or path, or tuple or dict of them."""
+    """Whether it gives items or batches, unlike arrays, tables and paths."""
     if isinstance(data, list):
         leaves = pytree.tree_leaves(data[:1])
         return any(len(getattr(leaf, "shape", ())) > 0 for leaf in leaves) or bool(
@@ -57,7 +57,8 @@ def _class_numbers(labels: Any, class_names: Sequence[Any]) -> Any:
     for name in names:
         if name not in numbers_by_name:
             raise ValueError(
-                f"the labels hold {str(name)!r}, which is no number. Give class_names with each such name, "
+                f"the labels hold {str(name)!r}, which is no number. Give class_names with each "
+                "such name, "
                 "in the order of the model's outputs"
             )
     return np.array([numbers_by_name[name] for name in names])[places].reshape(values.shape)
@@ -67,7 +68,8 @@ def _table(frame: Any, name: str, row_names: Any = None) -> ArrayColumn:
     for column, dtype in frame.dtypes.items():
         if dtype.kind not in "biuf":
             raise ValueError(
-                f"the column {column!r} of {name} holds {dtype}, not numbers. Drop it, or name it as "
+                f"the column {column!r} of {name} holds {dtype}, not numbers. Drop it, or name it "
+                "as "
                 "labels or id_column"
             )
     is_whole = all(dtype.kind != "f" for dtype in frame.dtypes) and not frame.isna().any(axis=None)
@@ -222,7 +224,8 @@ class _Splitter:
             self.call = call
         if call != self.call or not columns:
             raise ValueError(
-                f"the batches of {self.name} must hold tensors, and an argument that is no tensor must be "
+                f"the batches of {self.name} must hold tensors, and an argument that is no tensor "
+                "must be "
                 "the same in all of them"
             )
         if isinstance(labels, Unusable) and self.wants_labels:

@@ -45,7 +45,7 @@ def digest_of(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class _Recorder(TorchDispatchMode):
-    """A tensor stands in the trace as its name, or as the call that made it, or else as its content."""
+    """A tensor is recorded as its name, or the call that made it, or else its content."""
 
     def __init__(self) -> None:
         super().__init__()

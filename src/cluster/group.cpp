@@ -42,7 +42,9 @@ void complete(int64_t n_bytes, const Start& start) {
     if (n_bytes > kSmallBytes) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 4, 1ms));
+      // A rank that is idle between jobs looks less often still.
+      std::this_thread::sleep_for(
+          std::min<std::chrono::nanoseconds>(waited / 4, waited > 1s ? 5ms : 1ms));
     }
   }
 }
