@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Times dropcast beside its peers: bench/run.sh [speed | gpu | samplers | loading | questions | features | learning | weights] [--help]
+# Times dropcast beside its peers: bench/run.sh [speed | gpu | samplers | loading | questions | features | learning | weights | volumes | texts] [--help]
 set -euo pipefail
 # shellcheck source=launch/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../launch/common.sh"

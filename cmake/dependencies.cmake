@@ -18,6 +18,7 @@ find_package(fmt 9 REQUIRED)
 find_package(hwy 1.3 REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(PNG REQUIRED)
+find_package(ZLIB REQUIRED)
 find_package(HDF5 1.12 QUIET COMPONENTS C)
 
 add_library(dropcast_dependencies INTERFACE)
@@ -50,7 +51,7 @@ endif()
 target_compile_definitions(dropcast_dependencies INTERFACE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 target_link_libraries(dropcast_dependencies INTERFACE
   MPI::MPI_C torch OpenMP::OpenMP_CXX Threads::Threads Boost::headers fmt::fmt hwy::hwy
-  nlohmann_json::nlohmann_json PNG::PNG)
+  nlohmann_json::nlohmann_json PNG::PNG ZLIB::ZLIB)
 
 if(DROPCAST_CUDA)
   # It must be the NCCL that LibTorch loads. pip keeps that beside the torch package.

@@ -56,6 +56,19 @@ struct ReadSettings {
   std::vector<int64_t> crop;
   std::string interpolation = "bilinear";
   std::string decimal = "auto";  ///< A table's decimal sign: "auto", "point" or "comma".
+  std::string orientation;       ///< Of volumes, such as "RAS".
+  std::vector<double> spacing;
+  std::vector<double> clip;
+  /// By each row's own mean and deviation: "case", "case-nonzero" or "case-joint".
+  std::string own_normalisation;
+};
+
+/// For a segmentation of rows that each have their own size, and their own folder of results.
+struct CaseSettings {
+  bool are_cases = false;  ///< A window or a NIfTI input implies it.
+  std::vector<int64_t> window;
+  double overlap = 0.25;
+  std::string blend = "gaussian";
 };
 
 /// What is done to the first input on the device: random transforms, then normalisation.
@@ -127,6 +140,7 @@ struct Settings {
   DataSettings target;
   std::vector<std::filesystem::path> more_models;  ///< An ensemble's members after `model`.
   std::string title;
+  CaseSettings cases;
 };
 
 }  // namespace dropcast

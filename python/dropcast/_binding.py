@@ -56,7 +56,7 @@ def parameters_of(model: nn.Module) -> list[Parameter]:
 
 
 def _has_rows(value: Any) -> bool:
-    return len(getattr(value, "shape", ())) > 0
+    return len(getattr(value, "shape", ())) > 0 or getattr(value, "is_ragged", False)
 
 
 class Binder:

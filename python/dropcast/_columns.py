@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dropcast._loaders import Batches
+from dropcast._cases import CaseStream
+from dropcast._loaders import RAGGED_REMEDY, Batches
 from dropcast._results import Array
 from dropcast._wire import Block
 
@@ -174,8 +175,7 @@ class Stream:
             row = self._order[self._end] if self.is_indexed else self._end
             raise ValueError(
                 f"from row {row} on, {self._name} has rows of {layouts}, and before that of "
-                f"{self.layouts}. "
-                "Pad or resize all rows to one shape"
+                f"{self.layouts}. {RAGGED_REMEDY}"
             )
         for content, block in zip(self._window, blocks, strict=True):
             content.extend(block.content)
@@ -203,7 +203,7 @@ class Stream:
 
 
 class StreamColumn:
-    def __init__(self, stream: Stream, number: int) -> None:
+    def __init__(self, stream: Stream | CaseStream, number: int) -> None:
         self.stream, self._number = stream, number
         self.is_last = number + 1 == len(stream.layouts)
 
@@ -213,6 +213,7 @@ class StreamColumn:
             "shape": (self.stream.n_rows, *shape),
             "dtype": dtype,
             "is_stream": True,
+            "has_affine": self._number == 0 and getattr(self.stream, "has_affine", False),
             "can_go_back": self.stream.is_indexed,
             "is_hashed": is_hashed and self.stream.n_rows >= 0,
         }

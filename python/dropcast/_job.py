@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +15,17 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from dropcast._binding import Binder, Parameter, parameters_of
+from dropcast._cases import window_like
 from dropcast._columns import ArrayColumn, StreamColumn
 from dropcast._errors import ExportError, RunError
+from dropcast._loaders import RaggedError
+from dropcast._maps import find_cases
 from dropcast._models import Exports, SentModel, send_script
 from dropcast._options import flags_for
 from dropcast._ranks import Ranks
 from dropcast._results import Results
 from dropcast._seeded import preserving
-from dropcast._sets import Column, RowSet, SetReader, column_of, is_loaded
+from dropcast._sets import Column, RowSet, SetReader, asks_for_cases, column_of, is_loaded
 from dropcast._twin import unwrap
 from dropcast._wire import Block, Wire
 
@@ -43,6 +46,11 @@ _READING = (
     "interpolation",
     "task",
     "class_names",
+    "orientation",
+    "spacing",
+    "clip",
+    "cases",
+    "window",
 )
 
 
@@ -58,6 +66,12 @@ def _class_name(model: Any) -> str:
 
 def _shows_bar() -> bool:
     return sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+
+
+class _Example(NamedTuple):
+    arguments: Any  # Of the first rows, as the job will have them.
+    has_images: bool  # Whether those are files.
+    are_cases: bool
 
 
 class Job(contextlib.ExitStack):
@@ -112,7 +126,13 @@ class Job(contextlib.ExitStack):
                 raise
         if self._error is not None:
             raise self._error
-        return Results(self._folder)
+        results = Results(self._folder)
+        if self._is_scratch and results.cases:
+            # There may be more files than a process can hold open.
+            kept = tempfile.TemporaryDirectory(prefix="dropcast-")
+            shutil.move(self._folder / "cases", kept.name)
+            results.cases = find_cases(Path(kept.name), results.summary["files"], kept)
+        return results
 
     def _choose_folder(self) -> None:
         self._ranks.connect()
@@ -137,6 +157,8 @@ class Job(contextlib.ExitStack):
         options, sets = self._options, {}
         if not isinstance(options.get("class_names", ""), str | os.PathLike):
             options["class_names"] = list(options["class_names"])
+        if options.get("task") == "segmentation" and options.keys() & {"orientation", "spacing"}:
+            options["cases"] = True
         options["input"] = data
         reader = SetReader(binder, options, _is_exported(self._models[0]))
         has_task = options.get("task", "raw") != "raw" or "config" in options
@@ -148,12 +170,14 @@ class Job(contextlib.ExitStack):
                 dataset := getattr(given, "dataset", given), "__getitem__"
             ):
                 self.enter_context(preserving(dataset))
-            sets[name] = reader.read(
-                given,
-                options.pop(labels, None),
-                "data" if name == "input" else name,
-                has_task and bool(labels),
-            )
+            call = given, options.pop(labels, None), "data" if name == "input" else name, has_task and bool(labels)
+            try:
+                sets[name] = reader.read(*call)
+            except RaggedError:
+                if options.get("task") != "segmentation":
+                    raise
+                options["cases"] = True
+                sets[name] = reader.read(*call)
             if (stream := sets[name].stream) is not None:
                 self.callback(stream.close)
             # fp16 may have to be given up half way, which needs the rows again.
@@ -243,22 +267,25 @@ class Job(contextlib.ExitStack):
     def _send(self, model: nn.Module, rows: RowSet, may_repeat: bool) -> SentModel:
         if isinstance(model, torch.jit.ScriptModule):
             return send_script(model)
-        example, has_images = self._example(model, rows, is_grey=False)
+        example = self._example(model, rows, is_grey=False)
         try:
-            return self._exports.send(model, example, self._keep_eval, may_repeat)
+            return self._export(model, example, may_repeat)
         except ExportError as error:
-            if not has_images or "fails in eval mode" not in str(error):
+            if not example.has_images or "fails in eval mode" not in str(error):
                 raise
             with contextlib.suppress(ExportError):
-                return self._exports.send(
-                    model, self._example(model, rows, is_grey=True)[0], self._keep_eval, may_repeat
-                )
+                return self._export(model, self._example(model, rows, is_grey=True), may_repeat)
             raise
 
-    def _example(self, model: nn.Module, rows: RowSet, is_grey: bool) -> tuple[Any, bool]:
-        """The first rows' arguments as the job will have them, and whether they are image files."""
+    def _export(self, model: nn.Module, example: _Example, may_repeat: bool) -> SentModel:
+        # Without a window, the model gets each case at its own size.
+        axes = (2, 3, 4) if example.are_cases and "window" not in self._options else ()
+        return self._exports.send(model, example.arguments, axes, self._keep_eval, may_repeat)
+
+    def _example(self, model: nn.Module, rows: RowSet, is_grey: bool) -> _Example:
         like = next((x for x in model.parameters() if x.is_floating_point()), torch.empty(0))
-        paths, has_images = [x for x in rows.inputs if isinstance(x, Path)], False
+        paths = [x for x in rows.inputs if isinstance(x, Path)]
+        reply = {"has_images": False, "are_cases": asks_for_cases(self._options)}
         blocks: list[Block] = []
         if paths:
             flags = [f"--input=x{number}={path}" for number, path in enumerate(paths)]
@@ -272,10 +299,11 @@ class Job(contextlib.ExitStack):
             reply, blocks = self._ranks.request(
                 {"do": "read", "arguments": ["run", *flags], "is_grey": is_grey}
             )
-            has_images = reply["has_images"]
 
         def first_rows(column: Any) -> torch.Tensor:
             tensor = blocks.pop(0).tensor() if isinstance(column, Path) else column.example()
+            if "window" in self._options and not isinstance(column, Path):
+                tensor = window_like(tensor, self._options["window"])
             is_scaled = "input_scale" in self._options and column is rows.inputs[0]
             is_table = isinstance(column, ArrayColumn) and column.is_table
             takes_ids = any(
@@ -287,17 +315,16 @@ class Job(contextlib.ExitStack):
         arguments = pytree.tree_map(
             lambda leaf: first_rows(leaf) if isinstance(leaf, Column) else leaf, rows.arguments
         )
-        return (
-            arguments
-            if all(isinstance(key, str) for key in arguments)
-            else tuple(arguments.values())
-        ), has_images
+        is_named = all(isinstance(key, str) for key in arguments)
+        return _Example(arguments if is_named else tuple(arguments.values()), reply["has_images"], reply["are_cases"])
 
     def _answer(self, wire: Wire, fields: dict[str, Any], blocks: list[Block]) -> None:
         if "say" in fields:
             print(fields["say"], end="", file=sys.stderr, flush=True)
         elif "file" in fields:
-            with (self._folder / Path(fields["file"]).name).open("ab") as file:
+            path = self._folder.joinpath(*(part for part in fields["file"].split("/") if part != ".."))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("ab") as file:
                 file.write(blocks[0].content)
         elif fields["ask"] == "archive":
             wire.send({}, [self._sent[fields["model"]].archive.content])
@@ -321,6 +348,8 @@ class Job(contextlib.ExitStack):
                 blocks.append(column.rows(ids))
             elif question == "names":
                 fields["names"] = column.names(ids)
+            elif question == "space":
+                fields, blocks = column.stream.space()
             elif question == "order":
                 column.stream.expect(ids)
         wire.send(fields if self._error is None else {"error": repr(self._error)}, blocks)

@@ -16,6 +16,7 @@ from dropcast._results import Array
 from dropcast._seeded import SeededRows, preserving
 
 _BATCH_BYTES = 1 << 20
+RAGGED_REMEDY = "Pad or resize all rows to one shape, or for a segmentation give window or cases=True"
 
 
 @dataclass
@@ -34,6 +35,11 @@ class Unusable:
     """In a batch, in place of values that can't be stacked. It does no harm unless it is needed."""
 
     why: str
+    is_ragged: bool = False
+
+
+class RaggedError(ValueError):
+    """The rows differ in shape."""
 
 
 def collate(items: list[Any]) -> Any:
@@ -52,7 +58,7 @@ def collate(items: list[Any]) -> Any:
     except TypeError:
         return Unusable(f"holds a {type(first).__name__}. Have the Dataset make a tensor of it")
     except (RuntimeError, ValueError):
-        return Unusable("differs in shape between rows. Pad or resize all rows to one shape")
+        return Unusable(f"differs in shape between rows. {RAGGED_REMEDY}", is_ragged=True)
 
 
 def batches_of(data: Any, seed: int, n_workers: int) -> Batches:
@@ -66,6 +72,20 @@ def batches_of(data: Any, seed: int, n_workers: int) -> Batches:
     if isinstance(data, IterableDataset):
         data = DataLoader(data, 16, collate_fn=collate)
     return Batches(lambda _: data, can_restart=not isinstance(data, Iterator))
+
+
+def cases_of(data: Any, seed: int, n_workers: int) -> Batches:
+    """Each batch is one item."""
+    order, join = None, collate
+    if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
+        order, n_workers = _sampled_rows(data, seed), data.num_workers
+        is_usual = data.collate_fn is default_collate or data.batch_sampler is None
+        data, join = data.dataset, collate if is_usual else data.collate_fn  # type: ignore[assignment]
+    if isinstance(data, IterableDataset) or not hasattr(data, "__getitem__"):
+        raise ValueError("cases must have an index. Give a Dataset or a list, and not an iterable")
+    batches = _of_loader(DataLoader(data, 1, num_workers=n_workers, collate_fn=join), seed)
+    batches.order = order
+    return batches
 
 
 def _tensors_of(dataset: Any) -> Callable[[Any], Any] | None:

@@ -61,9 +61,9 @@ def send_script(model: torch.jit.ScriptModule) -> SentModel:
         return SentModel(Archive(_held(path)))
 
 
-def _export(model: nn.Module, example: Any, keep_eval: Sequence[str]) -> SentModel:
+def _export(model: nn.Module, example: Any, dynamic_axes: Sequence[int], keep_eval: Sequence[str]) -> SentModel:
     with tempfile.TemporaryDirectory(prefix="dropcast-") as folder:
-        program, _ = write_model(model, example, path := Path(folder, "model.pt2"), (), keep_eval)
+        program, _ = write_model(model, example, path := Path(folder, "model.pt2"), dynamic_axes, keep_eval)
         with zipfile.ZipFile(path) as archive:
             graph = archive.read(
                 next(name for name in archive.namelist() if name.endswith("/model.json"))
@@ -93,7 +93,7 @@ class Exports:
         self._archives: list[Archive] = []
 
     def send(
-        self, model: nn.Module, example: Any, keep_eval: Sequence[str], may_repeat: bool
+        self, model: nn.Module, example: Any, dynamic_axes: Sequence[int], keep_eval: Sequence[str], may_repeat: bool
     ) -> SentModel:
         model = unwrap(model)
         snapshot = (
@@ -101,6 +101,8 @@ class Exports:
             if may_repeat
             else None
         )
+        if snapshot:
+            snapshot.trace.append(tuple(dynamic_axes))
         for archive in self._archives if snapshot else ():
             if snapshot and archive.trace == snapshot.trace:
                 self._archives = [
@@ -110,7 +112,7 @@ class Exports:
                 return SentModel(
                     archive, {name: snapshot.weights[name] for name in archive.weight_names}
                 )
-        sent = _export(model, example, keep_eval)
+        sent = _export(model, example, dynamic_axes, keep_eval)
         if snapshot and _has_weights(snapshot, sent.weights):
             sent.archive.trace = snapshot.trace
             self._archives.append(sent.archive)

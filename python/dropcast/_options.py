@@ -66,9 +66,17 @@ class Options(TypedDict, total=False):
     resize: int | str | Sequence[int]
     crop: int | str | Sequence[int]
     interpolation: Literal["bilinear", "bicubic"]
+    orientation: str
+    spacing: float | str | Sequence[float]
+    clip: str | Sequence[float]
     augment: Names
     normalize: Scaling
     save_augmented: bool
+    # Volumes and large images
+    cases: bool
+    window: int | str | Sequence[int]
+    overlap: float
+    blend: Literal["gaussian", "constant"]
     # Dropout
     keep_eval: Sequence[str]
     no_dropout: bool
@@ -139,7 +147,7 @@ def flags_for(name: str, value: Any) -> list[str]:
         ]
     if name in ("out", "config", "class_names", "questions"):
         value = os.path.abspath(value)
-    elif name in ("devices", "resize", "crop"):
+    elif name in ("devices", "resize", "crop", "spacing", "clip", "window"):
         value = _commas(value)
     elif name in ("normalize", "target_scale") and not isinstance(value, str):
         value = ":".join(map(_commas, value))

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from dropcast._maps import find_cases
+
 Array = npt.NDArray[Any]
 _TEXT_COLUMNS = ("name", "prediction_name", "label_name", "id", "answer")
 
@@ -22,11 +24,15 @@ def _mapped(path: Path) -> mmap.mmap:
 
 
 class Results(Mapping[str, Array]):
-    """The arrays of a finished run, memory-mapped, as items or attributes, and its `summary`."""
+    """The arrays of a finished run, memory-mapped, as items or attributes, and its `summary`.
+
+    A segmentation of cases has each one's maps in `cases`, by its name.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.summary: dict[str, Any] = json.loads(Path(folder, "summary.json").read_text("utf-8"))
-        paths = [Path(folder, name) for name in self.summary["files"]]
+        self.cases = find_cases(Path(folder).absolute(), self.summary["files"])
+        paths = [Path(folder, name) for name in self.summary["files"] if "/" not in name]
         self._arrays: dict[str, Array] = {
             path.stem: np.load(path, mmap_mode="r") for path in paths if path.suffix == ".npy"
         }

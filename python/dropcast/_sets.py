@@ -12,8 +12,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from dropcast._binding import Arguments, Binder
+from dropcast._cases import CaseStream
 from dropcast._columns import ArrayColumn, Stream, StreamColumn
-from dropcast._loaders import Batches, Unusable, batches_of
+from dropcast._loaders import Batches, RaggedError, Unusable, batches_of, cases_of
 
 Column = ArrayColumn | StreamColumn | Path
 
@@ -22,7 +23,7 @@ Column = ArrayColumn | StreamColumn | Path
 class RowSet:
     arguments: Arguments  # The leaves that are no `Column` are constants.
     labels: Column | None = None
-    stream: Stream | None = None
+    stream: Stream | CaseStream | None = None
     batches: Batches | None = None
     class_names: Sequence[Any] = field(default_factory=list)  # That the data bring.
 
@@ -47,6 +48,10 @@ def is_loaded(data: Any) -> bool:
     if isinstance(data, str | os.PathLike | tuple | Mapping | range) or hasattr(data, "__array__"):
         return False
     return hasattr(data, "__iter__") or hasattr(data, "__getitem__")
+
+
+def asks_for_cases(options: Mapping[str, Any]) -> bool:
+    return bool(options.get("cases")) or "window" in options
 
 
 def _class_numbers(labels: Any, class_names: Sequence[Any]) -> Any:
@@ -175,7 +180,8 @@ class SetReader:
     def _read_loaded(
         self, data: Any, key: Any, apart: Any, name: str, wants_labels: bool
     ) -> RowSet:
-        batches = batches_of(
+        are_cases = asks_for_cases(self._options)
+        batches = (cases_of if are_cases else batches_of)(
             data, int(self._options.get("seed", 0)), self._options.get("workers", 0)
         )
         splitter = _Splitter(
@@ -186,7 +192,7 @@ class SetReader:
             self._class_names,
             wants_labels and apart is None,
         )
-        stream = Stream(batches, splitter, name)
+        stream = CaseStream(batches, splitter) if are_cases else Stream(batches, splitter, name)
         columns = (StreamColumn(stream, number) for number in range(len(stream.layouts)))
         arguments = pytree.tree_map(
             lambda leaf: next(columns) if leaf is _ROWS else leaf, splitter.call
@@ -241,7 +247,7 @@ class _Splitter:
             return _ROWS
         what = f"the input {'' if key is None else f'{key} '}of {self.name}"
         if isinstance(value, Unusable):
-            raise ValueError(f"{what} {value.why}")
+            raise (RaggedError if value.is_ragged else ValueError)(f"{what} {value.why}")
         if isinstance(value, Mapping):
             return {inner: self._take(item, inner, columns) for inner, item in value.items()}
         if not isinstance(value, tuple | list):

@@ -63,6 +63,8 @@ class AuditTrail {
   std::string check(Auditor& auditor);
 
   const AuditSchedule& schedule() const { return schedule_; }
+  /// The rows that follow get only these samples. Nothing may be held.
+  void narrow_to(Range samples) { schedule_.samples = samples; }
 
  private:
   enum Extreme : int8_t { kLargest = -3, kShortest, kLongest };

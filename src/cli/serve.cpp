@@ -5,8 +5,10 @@
 
 #include <iostream>
 
+#include "cases/case.h"
 #include "cli/command.h"
 #include "cli/remote_models.h"
+#include "data/formats.h"
 #include "data/remote_source.h"
 #include "gpu/fence.h"
 #include "job/job.h"
@@ -61,16 +63,18 @@ class Client {
   /// For a Python that may run on another node.
   void send_results() {
     constexpr int64_t kPieceBytes = 4 << 20;
-    for (const fs::path& path : std::vector<fs::path>(fs::directory_iterator(results()), {})) {
+    for (const fs::path& path :
+         std::vector<fs::path>(fs::recursive_directory_iterator(results()), {})) {
+      if (fs::is_directory(path)) continue;
       const File file = File::read(path, "result");
       for (int64_t offset = 0; offset < file.size(); offset += kPieceBytes) {
         const at::Tensor piece =
             at::empty({std::min(kPieceBytes, file.size() - offset)}, at::kByte);
         file.read_at(offset, piece.data_ptr(), piece.numel());
-        send({{{"file", path.filename()}}, {piece}});
+        send({{{"file", path.lexically_relative(results())}}, {piece}});
       }
-      fs::remove(path);
     }
+    fs::remove_all(results());
   }
 
  private:
@@ -99,16 +103,20 @@ Message describe_inputs(const Request& request) {
 
 /// The first rows of some files, for a module that is still to be exported.
 Message read_first_rows(const Request& request) {
-  const Settings settings = parse_command(request.at("arguments")).settings;
+  Settings settings = parse_command(request.at("arguments")).settings;
   check_values(settings);
+  settings.cases.are_cases = takes_cases(settings);
   ModelInputs model;
   for (const NamedPath& input : settings.data.inputs) {
     model.specs.push_back({input.name});
-    if (request.at("is_grey")) model.specs.back().row_axes = {{1, 1}, {}, {}};
+    if (!request.at("is_grey")) continue;
+    model.specs.back().row_axes = {{1, 1}, {}, {}};
+    if (holds_volumes(input.path) && settings.cases.window.size() != 2)
+      model.specs.back().row_axes->emplace_back();
   }
   const Inputs inputs(settings.data, settings, model);
-  return {{{"has_images", inputs.has_images()}},
-          inputs.read({0, std::min<int64_t>(inputs.n_rows(), 2)}).inputs};
+  return {{{"has_images", inputs.has_images()}, {"are_cases", inputs.are_cases()}},
+          first_rows_of(inputs, settings, model.specs[0], 2)};
 }
 
 class Server {

@@ -41,6 +41,12 @@ class World {
   /// Collective. Runs `work`, which must not leave others waiting. If it throws anywhere, every
   /// rank throws the first such error.
   void together(const std::function<void()>& work) const;
+  /// The same, for work that only rank 0 does.
+  void on_root(const std::function<void()>& work) const {
+    together([&] {
+      if (is_root()) work();
+    });
+  }
 
   /// For an exception that is being handled where other ranks may be waiting for this one: ends the
   /// job's processes with it. In a world of one, it throws it again.

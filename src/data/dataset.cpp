@@ -105,6 +105,10 @@ std::string Dataset::rows_digest(int64_t n_positions) const {
 void Dataset::replay(int64_t n_positions) const {
   constexpr int64_t kRowsAtOnce = 32;
   const std::vector<Range> done = rows_among(infos_, {0, n_positions});
+  if (main().are_cases()) {
+    for (int64_t position = 0; position < n_positions; ++position) main().read_case(position);
+    return;
+  }
   for (size_t i = 0; i < sets_.size(); ++i) {
     for (int64_t piece = 0; sets_[i].has_stream() && piece * kRowsAtOnce < done[i].end; ++piece)
       read(i, done[i].piece(piece, kRowsAtOnce));

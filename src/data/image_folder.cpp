@@ -1,11 +1,10 @@
 // Images in torchvision's order, with its resizing and cropping.
 
-#include <atomic>
 #include <boost/algorithm/string/case_conv.hpp>
 #include <cmath>
 #include <set>
-#include <span>
 
+#include "data/file_rows.h"
 #include "data/formats.h"
 #include "data/image_decode.h"
 #include "data/mask_names.h"
@@ -65,7 +64,7 @@ Listing list_images(const fs::path& root) {
     listing.classes.push_back(name);
   }
   if (listing.names.empty() && loose.empty())
-    refuse("the folder {} holds no JPEG or PNG images", root.string());
+    refuse("the folder {} holds no JPEG or PNG images, and no NIfTI files", root.string());
   // Beside folders of classes, a loose image is a stray, as it is to torchvision.
   if (loose.size() > listing.names.size() && !listing.names.empty()) {
     refuse("{} holds images both loose and in subfolders. Keep one kind", root.string());
@@ -82,76 +81,58 @@ at::Tensor nearest_pixels(int64_t n_from, int64_t n_to) {
   return at::tensor(places);
 }
 
-class Images final : public Source {
+class Images final : public FileRows {
  public:
   Images(Listing listing, const ReadRequest& request)
-      : listing_(std::move(listing)),
+      : FileRows(listing.names),
+        listing_(std::move(listing)),
         settings_(request.settings),
         is_mask_(request.role == "labels"),
-        n_channels_(request.n_channels),
-        hashes_(listing_.names.size()) {
+        is_grey_(request.n_channels == 1) {
     shape_ = with_rows(std::ssize(listing_.names), load(0).sizes());
   }
 
   const Shape& shape() const override { return shape_; }
   at::ScalarType dtype() const override { return is_mask_ ? at::kByte : at::kFloat; }
-  bool is_images() const override { return true; }
   std::vector<std::string> class_names() const override { return listing_.classes; }
-  std::vector<std::string> row_names(Range rows) const override {
-    return {listing_.names.begin() + rows.begin, listing_.names.begin() + rows.end};
-  }
 
   at::Tensor read(Range rows) const override {
     at::Tensor batch = at::empty(with_rows(rows.size(), row_shape()), dtype());
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const at::Tensor image = load(row);
       if (image.sizes() != row_shape()) {
-        refuse("the image {} comes to {}, and the first to {}. Give --resize and --crop",
-               (listing_.root / listing_.names[row]).string(), shape_text(image.sizes()),
-               shape_text(row_shape()));
+        refuse(
+            "the image {} comes to {}, and the first to {}. Give --resize and --crop, or for a "
+            "segmentation --window or --cases",
+            path_of(row).string(), shape_text(image.sizes()), shape_text(row_shape()));
       }
-      if (is_mask_) {
-        batch[row - rows.begin].copy_(image);
-      } else {
-        write_scaled(image, batch[row - rows.begin].data_ptr<float>());
-      }
+      write(image, batch[row - rows.begin]);
     }
     return batch;
   }
 
-  std::string digest() const override {
-    std::string digest;
-    for (int64_t row = 0; row < n_rows(); ++row)
-      digest =
-          digest_of(digest.append(listing_.names[row]).append(note_content(row, open(row).bytes)));
-    return digest;
-  }
-
-  std::string names_digest() const override {
-    return digest_of(fmt::to_string(fmt::join(listing_.names, "\n")));
-  }
-
-  uint64_t rows_digest(const at::Tensor& indices) const override {
-    uint64_t sum = 0;
-    for (const int64_t row : std::span(indices.const_data_ptr<int64_t>(), indices.numel()))
-      sum += hashes_[row] * static_cast<uint64_t>(2 * row + 1);
-    return sum;
+  at::Tensor read_case(int64_t row) const override {
+    const at::Tensor image = load(row);
+    at::Tensor values = at::empty(image.sizes(), dtype());
+    write(image, values);
+    return values;
   }
 
  private:
+  fs::path path_of(int64_t row) const override { return listing_.root / listing_.names[row]; }
+  std::string content_digest(int64_t row) const override { return digest_of(open(row).bytes); }
+
   EncodedImage open(int64_t row) const {
     const File file = File::read(listing_.root / listing_.names[row], "image");
     return {file.path().string(), file.text_at(0, file.size())};
   }
 
-  /// Gives their hash. Refuses bytes that differ from those that the image had before.
-  std::string note_content(int64_t row, const std::string& bytes) const {
-    std::string digest = digest_of(bytes);
-    const uint64_t hash = std::stoull(digest.substr(0, 16), nullptr, 16) | 1U;
-    if (uint64_t before = 0; !hashes_[row].compare_exchange_strong(before, hash) && before != hash)
-      refuse("{} has changed while it was being read",
-             (listing_.root / listing_.names[row]).string());
-    return digest;
+  void write(const at::Tensor& image, const at::Tensor& target) const {
+    if (is_mask_) {
+      target.copy_(image);
+    } else {
+      write_scaled(image, target.data_ptr<float>());
+    }
   }
 
   /// One pass, where ATen would take one to convert and one to divide.
@@ -172,10 +153,10 @@ class Images final : public Source {
   /// uint8 [channels, height, width].
   at::Tensor load(int64_t row) const {
     const EncodedImage file = open(row);
-    note_content(row, file.bytes);
+    note_content(row, digest_of(file.bytes));
     at::Tensor image =
         (is_mask_ ? decode_mask(file) : decode_colours(file)).unsqueeze(0).permute({0, 3, 1, 2});
-    if (!is_mask_ && n_channels_ == 1) {  // As PIL's convert("L").
+    if (!is_mask_ && is_grey_) {  // As PIL's convert("L").
       const at::Tensor weights = at::tensor({19595, 38470, 7471}).view({3, 1, 1});
       image = at::bitwise_right_shift((image * weights).sum(1, true) + 0x8000, 16).to(at::kByte);
     }
@@ -216,8 +197,7 @@ class Images final : public Source {
   Listing listing_;
   ReadSettings settings_;
   bool is_mask_;
-  int64_t n_channels_;
-  mutable std::vector<std::atomic<uint64_t>> hashes_;  ///< Of each image, or 0 until it is read.
+  bool is_grey_;
   Shape shape_;
 };
 

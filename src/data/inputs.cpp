@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <boost/algorithm/string.hpp>
 
+#include "data/formats.h"
+#include "data/regrid.h"
 #include "data/row_list.h"
 #include "support/errors.h"
 #include "support/file.h"
@@ -42,7 +44,9 @@ void check_shape(const Shape& shape, const Source& source, const std::string& pa
   Shape channels_first = row_shape;
   if (!channels_first.empty()) std::ranges::rotate(channels_first, channels_first.end() - 1);
   std::string hint;
-  if (source.is_images()) {
+  if (source.is_images() && source.space(0)) {
+    hint = ". --spacing changes the size of volumes, and --task segmentation takes a --window";
+  } else if (source.is_images()) {
     hint = ". --resize and --crop change the size of images";
   } else if (source.is_flat() && !source.files().empty()) {
     hint = fmt::format(
@@ -86,7 +90,7 @@ std::unique_ptr<Source> open_input(const NamedPath& input, const InputSpec& spec
   std::error_code missing;
   if (std::filesystem::equivalent(labels.path, Location::of(input.path).path, missing))
     request.taken_columns = labels.key;
-  if (spec.row_shape().size() == 3 && spec.row_shape()[0] == 1) request.n_channels = 1;
+  if (spec.row_shape().size() >= 3) request.n_channels = std::max<int64_t>(spec.row_shape()[0], 0);
   return open_source(input.path, request);
 }
 
@@ -136,7 +140,8 @@ bool fits(at::IntArrayRef row_shape, const InputSpec& spec) {
 }
 
 Inputs::Inputs(const DataSettings& files, const Settings& settings, const ModelInputs& model,
-               const Sources& held) {
+               const Sources& held)
+    : reading_(settings.reading), are_cases_(settings.cases.are_cases) {
   const std::vector<const NamedPath*> matched = match_files(files.inputs, model.specs);
   for (int64_t place = 0; place < std::ssize(matched); ++place) {
     const NamedPath* input = matched[place];
@@ -149,6 +154,7 @@ Inputs::Inputs(const DataSettings& files, const Settings& settings, const ModelI
   }
   if ((!settings.reading.resize.empty() || !settings.reading.crop.empty()) && !has_images())
     refuse("--resize and --crop are for image files, and the input is an array");
+  check_preparation();
   const bool is_open_ended = n_file_rows() == kOpenEnded && has_stream();
   if (n_file_rows() > std::numeric_limits<uint32_t>::max() && !is_open_ended)
     refuse("the input has {} rows; the limit is 4,294,967,295", n_file_rows());
@@ -172,7 +178,7 @@ void Inputs::add_column(int64_t place, const NamedPath& input, std::shared_ptr<c
       c10::multiply_integers(spec.row_shape()) == row_shape[0]) {
     row_shape = spec.row_shape();
   }
-  check_shape(with_rows(source->n_rows(), row_shape), *source, path, spec);
+  if (!are_cases_) check_shape(with_rows(source->n_rows(), row_shape), *source, path, spec);
   if (!columns_.empty() && source->n_rows() != n_file_rows()) {
     refuse("{} has {} rows and {} has {}", columns_[0].path.string(), n_file_rows(), path,
            source->n_rows());
@@ -185,6 +191,30 @@ void Inputs::add_column(int64_t place, const NamedPath& input, std::shared_ptr<c
     refuse("--input-scale is given, but the model takes {}", dtype_text(dtype));
   columns_.push_back({place, path, std::move(source), dtype, row_shape,
                       is_scaled ? settings.input_scale.value_or(1) : 1});
+}
+
+void Inputs::check_preparation() const {
+  const Column& first = columns_[0];
+  if ((!reading_.orientation.empty() || !reading_.spacing.empty()) && !are_cases_ &&
+      !has_volume_files())
+    refuse("--orientation and --spacing need volumes that have an affine, as NIfTI files do");
+  if ((adjusts_intensity() || are_cases_) && !at::isFloatingType(first.dtype)) {
+    refuse("--clip, --normalize and windows are for floats, and the model takes {}",
+           dtype_text(first.dtype));
+  }
+  if (are_cases_ && n_file_rows() == kOpenEnded)
+    refuse("cases must have an index. Give a Dataset or a list, and not an iterable");
+}
+
+void Inputs::check_label_grids() const {
+  const Source& images = *columns_[0].source;
+  for (int64_t row = 0; images.is_images() && labels_->is_images() && row < n_file_rows(); ++row) {
+    const std::optional<VoxelSpace> own = images.space(row);
+    const std::optional<VoxelSpace> theirs = labels_->space(row);
+    if (!own || !theirs) return;
+    check_same_grid(*own, *theirs, "its image",
+                    "the label " + labels_->row_names({row, row + 1})[0]);
+  }
 }
 
 void Inputs::open_labels(const DataSettings& files, const Settings& settings, const Sources& held) {
@@ -201,7 +231,8 @@ void Inputs::open_labels(const DataSettings& files, const Settings& settings, co
          are_masks && first.is_images() ? first.row_names({0, first.n_rows()})
                                         : std::vector<std::string>()});
   }
-  if (!labels_ || labels_->n_rows() == n_file_rows()) return;
+  if (!labels_) return;
+  if (labels_->n_rows() == n_file_rows()) return check_label_grids();
   if (n_file_rows() == kOpenEnded)
     refuse("the labels of an iterable of batches must be in its batches, or an array");
   refuse("the labels {} have {} rows, but the input has {}", files.labels.string(),
@@ -231,9 +262,24 @@ Batch Inputs::gather(const at::Tensor& ids, const Tensors& targets) const {
     if (column.divisor != 1)
       values = values.to(at::promote_types(column.dtype, at::kFloat)) / column.divisor;
     values = convert(values, column.dtype, batch.row_ids, column.path);
+    if (batch.inputs.empty() && adjusts_intensity()) {
+      for (const at::Tensor& row : values.unbind()) adjust_intensity(row, reading_);
+    }
     batch.inputs.push_back(target.defined() && !is_direct ? target.copy_(values) : values);
   }
   return batch;
+}
+
+StoredCase Inputs::read_case(int64_t position) const {
+  const Column& column = columns_[0];
+  const at::Tensor id = row_ids({position, position + 1});
+  const auto row = id.item<int64_t>();
+  at::Tensor image = column.source->read_case(row);
+  if (column.divisor != 1) image = image.to(at::kFloat) / column.divisor;
+  StoredCase stored{convert(image.unsqueeze(0), at::kFloat, id, column.path)[0],
+                    column.source->space(row), labels_ ? labels_->read_case(row) : at::Tensor()};
+  check_unchanged();
+  return stored;
 }
 
 std::vector<std::string> Inputs::row_names(const at::Tensor& ids) const {
@@ -242,6 +288,12 @@ std::vector<std::string> Inputs::row_names(const at::Tensor& ids) const {
     std::ranges::move(columns_[0].source->row_names(run), std::back_inserter(names));
   check_unchanged();
   return names;
+}
+
+bool takes_cases(const Settings& settings) {
+  return settings.cases.are_cases || !settings.cases.window.empty() ||
+         (settings.task.name == "segmentation" && !settings.data.inputs.empty() &&
+          holds_volumes(settings.data.inputs[0].path));
 }
 
 std::vector<std::string> read_class_names(const TaskSettings& settings) {

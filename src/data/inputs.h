@@ -33,6 +33,13 @@ struct ModelInputs {
   static ModelInputs of(const ModelFile& file) { return {file.inputs(), file.float_type()}; }
 };
 
+/// One row at its own size, before any preparation.
+struct StoredCase {
+  at::Tensor image;  ///< float32 [channels, ...]
+  std::optional<VoxelSpace> space;
+  at::Tensor labels;
+};
+
 /// The user's files, matched with a model's inputs. A position counts the rows that the job takes,
 /// which with `--rows` are not all of them.
 class Inputs {
@@ -50,6 +57,13 @@ class Inputs {
   Batch read(Range positions, const Tensors& targets = {}) const;
   /// The same for any rows, given their ids.
   Batch gather(const at::Tensor& ids, const Tensors& targets = {}) const;
+  /// In place of those two, for cases. It takes only the first input.
+  StoredCase read_case(int64_t position) const;
+  bool has_volume_files() const {
+    return columns_[0].source->is_images() && columns_[0].source->space(0);
+  }
+  bool are_cases() const { return are_cases_; }
+  at::ScalarType first_dtype() const { return columns_[0].dtype; }
   /// Null if there are none.
   const Source* labels() const { return labels_.get(); }
   /// What the user calls the rows with these ids. Empty if they have no names.
@@ -89,13 +103,23 @@ class Inputs {
   void add_column(int64_t place, const NamedPath& input, std::shared_ptr<const Source> source,
                   const ReadSettings& settings, const ModelInputs& model);
   void open_labels(const DataSettings& files, const Settings& settings, const Sources& held);
+  void check_preparation() const;
+  void check_label_grids() const;
+  bool adjusts_intensity() const {
+    return !reading_.clip.empty() || !reading_.own_normalisation.empty();
+  }
   std::vector<const Source*> sources() const;
 
+  ReadSettings reading_;
+  bool are_cases_;
   std::vector<Column> columns_;
   std::shared_ptr<const Source> labels_;
   at::Tensor rows_;
   std::string rows_digest_;
 };
+
+/// Whether the settings ask for cases, or for a segmentation of NIfTI files.
+bool takes_cases(const Settings& settings);
 
 /// Those given as a list, or in a file with one on each line.
 std::vector<std::string> read_class_names(const TaskSettings& settings);

@@ -35,6 +35,12 @@ class RemoteSource final : public Source {
     return rows;
   }
 
+  std::optional<VoxelSpace> space(int64_t row) const override {
+    if (!description_.value("has_affine", false)) return {};
+    const Message answer = ask("space", at::tensor({row}));
+    return VoxelSpace{answer.tensors.at(0), answer.fields.at("shape").get<Shape>()};
+  }
+
   void expect(const at::Tensor& indices) const override {
     if (is_stream()) ask("order", indices);
   }

@@ -11,7 +11,10 @@ namespace {
 constexpr std::array kReaders = {DROPCAST_READERS};
 
 std::unique_ptr<Source> open_any(const Location& location, const ReadRequest& request) {
-  if (std::filesystem::is_directory(location.path)) return open_image_folder(location, request);
+  if (std::filesystem::is_directory(location.path)) {
+    std::unique_ptr<Source> volumes = open_volume_folder(location, request);
+    return volumes ? std::move(volumes) : open_image_folder(location, request);
+  }
   const auto file = std::make_shared<const File>(File::read(location.path, request.role));
   if (file->size() == 0) refuse("the {} file {} is empty", request.role, location.path.string());
   std::unique_ptr<Source> source;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "data/voxel_space.h"
 #include "dropcast/settings.h"
 #include "support/file.h"
 #include "support/tensors.h"
@@ -30,6 +31,10 @@ class Source {
   virtual void read_into(Range rows, const at::Tensor& target) const {
     target.copy_(read(rows).view(target.sizes()));
   }
+  /// One row at its own size, which may differ from the first's, and in any dtype and layout.
+  virtual at::Tensor read_case(int64_t row) const { return read({row, row + 1})[0]; }
+  /// Where the voxels of that lie, if it knows. For a stream, only of the row last read.
+  virtual std::optional<VoxelSpace> space(int64_t /*row*/) const { return {}; }
   /// A hash of the content. Refuses content that differs from a checksum stored with it.
   virtual std::string digest() const = 0;
   /// For images: a hash of the names alone, and the sum of hashes of these rows' content and
@@ -87,7 +92,7 @@ struct ReadRequest {
   /// The table's columns that are taken by the labels, so are no features.
   std::string taken_columns;
   std::vector<std::string> class_names;  ///< A label in a table may be one of these.
-  int64_t n_channels = 3;                ///< Of images.
+  int64_t n_channels = 0;                ///< That the model takes, if it says.
   bool has_pixel_labels = false;         ///< A folder of labels holds masks, not classes.
   std::vector<std::string> image_names;  ///< Those that the masks belong to, if they have names.
 };

@@ -58,6 +58,10 @@ struct CompiledModel {
   const Parts& parts() const { return members[0].plan.parts; }
   int64_t batch_rows() const { return members[0].sampling.tiling.batch_rows; }
   const StoppingRule& stopping() const { return members[0].stopping; }
+  /// What a later run needs to go on in the same way.
+  Json checkpoint() const {
+    return {{"mismatches", mismatches}, {"precision", precision.checkpoint()}};
+  }
   /// Whether a pass without dropout can be scored beside the samples.
   bool has_plain_pass() const {
     return std::ranges::any_of(facts, &MemberFacts::n_sites) &&

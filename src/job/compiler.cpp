@@ -66,9 +66,11 @@ Member Compiler::analyse_member(int64_t index, const ModelFile& file) const {
     return place < 0 ? at::Tensor() : feed_.examples.inputs[place].to(draft_.cluster.device());
   });
   std::erase(member.places, -1);
-  member.analysis = std::make_shared<Analysis>(analyse(
-      file, rows,
-      {settings.sites, settings.output, settings.augment, settings.task.name == "segmentation"}));
+  ModelRequest request{settings.sites, settings.output, settings.augment,
+                       settings.task.name == "segmentation"};
+  // A case is normalised as it is read.
+  if (settings.cases.are_cases) request.augment = {settings.augment.transforms};
+  member.analysis = std::make_shared<Analysis>(analyse(file, rows, request));
   check_sites(member.analysis->sites, member.analysis->mode, settings.sites);
   make_tasks(member);
   return member;

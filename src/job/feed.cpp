@@ -21,13 +21,14 @@ Json describe_rows(const Dataset& dataset, const ModelFile& model) {
 
 Feed::Feed(const World& world, const RowGroup& group, const Settings& settings,
            const Caller& caller, const ModelFile* first_member)
-    : is_on_rank_0_alone(caller.feeds_rows) {
+    : is_on_rank_0_alone(caller.feeds_rows || settings.cases.are_cases) {
   Json own;
   Batch own_examples;
   world.together([&] {
     if (is_on_rank_0_alone ? !world.is_root() : !group.is_led_here()) return;
     dataset.emplace(settings, ModelInputs::of(*first_member), caller.sources);
-    own_examples = dataset->read(0, {0, std::min(kExampleRows, dataset->main().n_rows())});
+    if (!settings.cases.are_cases)
+      own_examples = dataset->read(0, {0, std::min(kExampleRows, dataset->main().n_rows())});
     own = describe_rows(*dataset, *first_member);
   });
   const Json first = broadcast_json(world, own);
@@ -44,17 +45,18 @@ Feed::Feed(const World& world, const RowGroup& group, const Settings& settings,
 void Feed::prepare(const World& world, const Settings& settings, const Task& task) {
   world.together([&] {
     if (!dataset) return;
+    names = {read_class_names(settings.task),
+             std::bind_front(&Inputs::row_names, &dataset->main())};
+    // An input's folders are its classes only if they are its labels too.
+    if (names.classes.empty() && std::filesystem::is_directory(settings.data.labels))
+      names.classes = dataset->main().class_names();
+    if (settings.cases.are_cases) return;
     task.check_rows(dataset->main().n_rows());
     dataset->check_labels(std::bind_front(&Task::check_labels, &task));
     for (const std::string& spec : settings.augment.transforms) {
       if (Transform(spec).needs_unit_range()) dataset->require_unit_range("--augment " + spec);
     }
     examples = dataset->read(0, {0, examples.row_ids.numel()});
-    names = {read_class_names(settings.task),
-             std::bind_front(&Inputs::row_names, &dataset->main())};
-    // An input's folders are its classes only if they are its labels too.
-    if (names.classes.empty() && std::filesystem::is_directory(settings.data.labels))
-      names.classes = dataset->main().class_names();
   });
   examples = Batch::of(broadcast_with_shapes(world.all(), examples.tensors()));
 }

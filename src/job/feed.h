@@ -20,7 +20,8 @@ struct Feed {
   bool is_on_rank_0_alone;
   std::vector<SetInfo> sets;
   std::vector<std::string> input_names;
-  /// The first rows, on the host. They show every rank the shapes of a batch.
+  /// The first rows, on the host. They show every rank the shapes of a batch. A job on cases
+  /// puts a window here.
   Batch examples;
   Names names;  ///< On rank 0.
 };

@@ -1,4 +1,4 @@
-#include "data/inputs.h"
+#include "cases/case.h"
 #include "job/job.h"
 #include "model/graph_text.h"
 #include "options/checks.h"
@@ -19,11 +19,12 @@ Tensors made_up_rows(const ModelFile& file) {
   return rows;
 }
 
-Tensors first_rows(const ModelFile& file, const Settings& settings) {
+Tensors first_rows(const ModelFile& file, Settings settings) {
+  settings.cases.are_cases = takes_cases(settings);
   const Inputs inputs(settings.data, settings, ModelInputs::of(file));
-  const Batch batch = inputs.read({0, std::min<int64_t>(inputs.n_rows(), 3)});
+  const Tensors first = first_rows_of(inputs, settings, file.inputs()[inputs.places()[0]], 3);
   Tensors rows(file.inputs().size());
-  for (size_t i = 0; i < batch.inputs.size(); ++i) rows[inputs.places()[i]] = batch.inputs[i];
+  for (size_t i = 0; i < first.size(); ++i) rows[inputs.places()[i]] = first[i];
   return rows;
 }
 

@@ -1,8 +1,10 @@
 #include "job/job.h"
 
 #include "job/agreement.h"
+#include "job/case_job.h"
 #include "job/compiler.h"
 #include "job/noise_fit.h"
+#include "job/recorder.h"
 #include "job/summary.h"
 #include "options/checks.h"
 #include "options/option.h"
@@ -40,7 +42,7 @@ class Job {
     times_.start_up_s = start_up.seconds();
     const Stopwatch steps;
     const Outcome outcome = sample_until_trusted();
-    on_root([&] {
+    world_.on_root([&] {
       if (outcome.bad_row.empty() || recorder_->n_done() > 0) recorder_->save();
       if (outcome.bad_row.empty()) return;
       refuse("{}{}", outcome.bad_row,
@@ -56,12 +58,6 @@ class Job {
   }
 
  private:
-  void on_root(const std::function<void()>& work) const {
-    world_.together([&] {
-      if (world_.is_root()) work();
-    });
-  }
-
   bool checkpoints() const { return !caller_.is_scratch && count_rows(feed_->sets) != kOpenEnded; }
 
   void open() {
@@ -80,7 +76,7 @@ class Job {
   /// Returns false if there is nothing left to do.
   bool find_start() {
     Json previous;
-    on_root([&] {
+    world_.on_root([&] {
       if (settings_.resume && count_rows(feed_->sets) == kOpenEnded)
         refuse("an iterable without a length can't be resumed. Give a Dataset, or --overwrite");
       identity_ =
@@ -93,7 +89,7 @@ class Job {
     n_done_ = previous.is_null() ? 0 : previous.at("rows_done").get<int64_t>();
     model_ = compiler_->compile(previous, n_done_);
     if (compiler_->has_stepped_back()) n_done_ = 0;
-    on_root([&] {
+    world_.on_root([&] {
       for (const std::string& line : opening_lines(*model_, count_rows(feed_->sets), n_done_))
         console_.say(line);
       recorder_ = std::make_unique<Recorder>(*folder_, *identity_, *model_, *feed_, n_done_,
@@ -112,7 +108,7 @@ class Job {
       // Rows that the audit has not seen may be wrong too.
       n_done_ = 0;
       notes_.audited = {};
-      on_root([&] { recorder_->start_again(); });
+      world_.on_root([&] { recorder_->start_again(); });
       rounding_.merge(model_->rounding);
       model_.reset();
       model_ = compiler_->step_back(outcome.mismatch);
@@ -127,7 +123,7 @@ class Job {
       if (recorder_) recorder_->begin_set(*model_, info, first);
       outcome = evaluate(*model_, source_for(*model_, *feed_, set, {done[set].end, info.n_rows}),
                          recorder_.get(), caller_.wants_to_stop, notes_);
-      on_root([&] { recorder_->finish_set(outcome); });
+      world_.on_root([&] { recorder_->finish_set(outcome); });
       first += outcome.end;
     }
     return outcome;
@@ -142,7 +138,7 @@ class Job {
                                      caller_.wants_to_stop, notes_);
     if (!outcome.is_complete) return outcome;
     Json precision;
-    on_root([&] { precision = fit->precision(outcome.end); });
+    world_.on_root([&] { precision = fit->precision(outcome.end); });
     model_ = compiler_->with_noise_precision(*model_, broadcast_json(world_, precision));
     return outcome;
   }
@@ -154,16 +150,14 @@ class Job {
     times_.selection_s = selection.seconds();
     const Json ranks = describe_ranks(*model_, notes_);
     rounding_.merge(model_->rounding);
-    on_root([&] {
-      const Json summary = publish_results(
-          {*model_, *feed_, *identity_, *recorder_, choice, ranks, rounding_, times_, n_done_},
-          *folder_);
-      for (const Json& warning : summary.value("warnings", Json::array()))
-        console_.warn("warning: " + warning.get<std::string>());
-      console_.say(closing_text(summary));
-      if (!caller_.is_scratch)
-        console_.say(
-            fmt::format("the results are in {}; open report.html there", settings_.out.string()));
+    world_.on_root([&] {
+      const ResultFiles& files = recorder_->files();
+      const StoredRows rows{{recorder_->store(), "", files.stored_columns()},
+                            std::bind_front(&ResultFiles::keeps, &files),
+                            recorder_->n_done()};
+      publish_results(
+          {*model_, *feed_, *identity_, rows, choice, ranks, rounding_, times_, n_done_}, *folder_,
+          console_, caller_.is_scratch);
     });
   }
 
@@ -189,7 +183,13 @@ class Job {
 
 bool run_job(Cluster& cluster, const Settings& settings, const Caller& caller) {
   const c10::InferenceMode inference;
-  return Job(cluster, settings, caller).run();
+  const World& world = cluster.world();
+  Settings settled = settings;
+  world.on_root([&] { settled.cases.are_cases = takes_cases(settings); });
+  settled.cases.are_cases = world.all().max(settled.cases.are_cases ? 1 : 0) == 1;
+  if (!settled.cases.are_cases) return Job(cluster, settings, caller).run();
+  world.together([&] { check_case_settings(settled); });
+  return run_cases(cluster, settled, grid_for(world, settled), caller);
 }
 
 bool run_job(const World& world, Settings settings, const Caller& caller) {

@@ -33,33 +33,32 @@ AuditSchedule schedule_member(const CompiledModel& model, const Member& member,
   return schedule;
 }
 
+SamplerOptions noting_shrinking(const CompiledModel& model, const Member& member, Notes& notes) {
+  SamplerOptions options = member.sampling;
+  options.on_shrinking = [&model, &notes](const Tiling& tiling) {
+    notes.shrunk = tiling;
+    if (model.settings.quiet) return;
+    Console().say(fmt::format(
+        "{} is out of memory, and goes on with the same masks in tiles of {} rows x {} samples, "
+        "and the shared part in {} rows",
+        model.world().name(model.world().rank()), std::min(tiling.tile_rows, tiling.batch_rows),
+        tiling.tile_samples, std::min(tiling.shared_rows, tiling.batch_rows)));
+  };
+  return options;
+}
+
 MemberRun::MemberRun(const CompiledModel& model, const Member& member, const RowSource& source,
                      int64_t steps_apart, Notes& notes)
     : model_(model),
       member_(member),
       source_(source),
       notes_(notes),
-      sampler_(member.plan, *member.part_task, sampler_options()),
+      sampler_(member.plan, *member.part_task, noting_shrinking(model, member, notes)),
       auditor_(member.make_auditor()),
       trail_(with_steps_apart(schedule_member(model, member, source.info()), steps_apart)),
       gauged_(schedule_rounding(*member.analysis, source.info().n_rows, model.settings.samples,
                                 !model.cluster.device().is_cpu())) {
   gauged_.is_open_ended = source.info().is_open_ended();
-}
-
-SamplerOptions MemberRun::sampler_options() {
-  SamplerOptions options = member_.sampling;
-  options.on_shrinking = [this](const Tiling& tiling) {
-    notes_.shrunk = tiling;
-    if (model_.settings.quiet) return;
-    Console().say(fmt::format(
-        "{} is out of memory, and goes on with the same masks in tiles of {} rows x {} samples, "
-        "and "
-        "the shared part in {} rows",
-        model_.world().name(model_.world().rank()), std::min(tiling.tile_rows, tiling.batch_rows),
-        tiling.tile_samples, std::min(tiling.shared_rows, tiling.batch_rows)));
-  };
-  return options;
 }
 
 void MemberRun::close() {

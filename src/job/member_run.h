@@ -42,7 +42,6 @@ class MemberRun {
   std::string check_held_rows();
 
  private:
-  SamplerOptions sampler_options();
   bool is_finite(Share& share) const;
 
   const CompiledModel& model_;
@@ -54,6 +53,9 @@ class MemberRun {
   AuditTrail trail_;
   AuditSchedule gauged_;
 };
+
+/// The member's, such that a lack of memory is said and noted.
+SamplerOptions noting_shrinking(const CompiledModel& model, const Member& member, Notes& notes);
 
 /// What suits one member. The ranks must then agree on its `steps_apart`.
 AuditSchedule schedule_member(const CompiledModel& model, const Member& member, const SetInfo& set);

@@ -35,7 +35,7 @@ void Recorder::begin_set(const CompiledModel& model, const SetInfo& set, int64_t
   model_ = &model;
   set_ = set;
   first_position_ = first_position;
-  state_ = {{"mismatches", model.mismatches}, {"precision", model.precision.checkpoint()}};
+  state_ = model.checkpoint();
 }
 
 void Recorder::enqueue(std::function<void()> job) {

@@ -8,13 +8,6 @@
 namespace dropcast {
 namespace {
 
-std::string bytes_text(double n_bytes) {
-  static constexpr std::array kUnits = {"bytes", "kB", "MB", "GB", "TB", "PB"};
-  size_t unit = 0;
-  for (; n_bytes >= 999.5 && unit + 1 < kUnits.size(); ++unit) n_bytes /= 1000;
-  return fmt::format("{:.3g} {}", n_bytes, kUnits.at(unit));
-}
-
 /// What `make_arrays` gives for one row. No task refuses a NaN.
 Arrays example_arrays(const CompiledModel& model, const Feed& feed) {
   const Features& features = model.example_features;
@@ -180,17 +173,26 @@ std::string ResultFiles::size_text() const {
 }
 
 void ResultFiles::check_room() const {
+  check_disk(settings_, kept_bytes_ + passing_bytes_, size_text());
+}
+
+std::string bytes_text(double n_bytes) {
+  static constexpr std::array kUnits = {"bytes", "kB", "MB", "GB", "TB", "PB"};
+  size_t unit = 0;
+  for (; n_bytes >= 999.5 && unit + 1 < kUnits.size(); ++unit) n_bytes /= 1000;
+  return fmt::format("{:.3g} {}", n_bytes, kUnits.at(unit));
+}
+
+void check_disk(const Settings& settings, double n_bytes, const std::string& doing) {
   std::error_code unknown;
-  const auto disk = std::filesystem::space(settings_.out, unknown);
+  const auto disk = std::filesystem::space(settings.out, unknown);
   // Some network file systems give no size.
-  if (unknown || disk.capacity == 0 ||
-      kept_bytes_ + passing_bytes_ <= static_cast<double>(disk.available))
-    return;
+  if (unknown || disk.capacity == 0 || n_bytes <= static_cast<double>(disk.available)) return;
   refuse(
       "the job would be {}, and the disk of {} has {} free. Choose another --out, or fewer results "
       "with --keep{}",
-      size_text(), settings_.out.string(), bytes_text(static_cast<double>(disk.available)),
-      settings_.save_samples ? " and without saving the samples" : "");
+      doing, settings.out.string(), bytes_text(static_cast<double>(disk.available)),
+      settings.save_samples ? " and without saving the samples" : "");
 }
 
 }  // namespace dropcast

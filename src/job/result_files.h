@@ -49,6 +49,11 @@ class ResultFiles {
   double passing_bytes_ = 0;
 };
 
+/// "3.2 GB".
+std::string bytes_text(double n_bytes);
+/// Refuses if the output's disk has less room. `doing` says what needs it, as "writing 3 GB".
+void check_disk(const Settings& settings, double n_bytes, const std::string& doing);
+
 /// What is to be done with those rows of that set.
 RowSource source_for(const CompiledModel& model, const Feed& feed, size_t set, Range rows);
 

@@ -110,9 +110,13 @@ void list_uncertain_rows(const FinishedRun& run, const SetArrays& main, Json& su
   if (!run.choice.gains.empty()) listed["gains"] = run.choice.gains;
   const Inputs& inputs =
       run.feed.dataset.value().main();  // NOLINT(bugprone-unchecked-optional-access)
-  if (is_picture(run.feed.examples.inputs[0][0]) && inputs.can_go_back())
-    store_thumbnails(
-        main.store, inputs.gather(main["rows"].gather(at::tensor(first(kReportedRows)))).inputs[0]);
+  if (main.has(kRowPictures)) {
+    constexpr int64_t kReportedCases = 8;
+    store_thumbnails(main.store, main[kRowPictures].gather(at::tensor(first(kReportedCases))));
+  } else if (is_picture(run.feed.examples.inputs[0][0]) && inputs.can_go_back()) {
+    const at::Tensor ids = main["rows"].gather(at::tensor(first(kReportedRows)));
+    store_thumbnails(main.store, to_thumbnails(inputs.gather(ids).inputs[0]));
+  }
   if (settings.task.most_uncertain == 0) return;
   write_table(main.store.folder() / "most_uncertain.csv", task, main, run.feed.names,
               first(settings.task.most_uncertain));
@@ -125,6 +129,21 @@ Json describe_placement(const Placement& placement) {
                {"threads", placement.n_threads}};
   if (placement.gpu) json.update({{"bus_id", placement.gpu->bus_id}, {"gpu", placement.gpu->name}});
   return json;
+}
+
+std::string closing_text(const Json& summary) {
+  std::string text = fmt::format(
+      "{} rows x {}{} samples in {}", summary["rows"].dump(),
+      summary.contains("members") ? fmt::format("{} members x ", summary["members"].size()) : "",
+      summary["settings"]["samples"].dump(), duration_text(summary["seconds"]["steps"]));
+  const Json plain = summary.value("plain_metrics", Json::object());
+  for (const auto& [name, value] : summary["metrics"].items()) {
+    if (!value.is_number()) continue;
+    text += fmt::format("\n  {:<22}{:>10.4f}", name, value.get<double>());
+    if (plain.value(name, Json()).is_number())
+      text += fmt::format("   (plain pass {:.4f})", plain[name].get<double>());
+  }
+  return text;
 }
 
 }  // namespace
@@ -173,12 +192,12 @@ Json describe_ranks(const CompiledModel& model, const Notes& notes) {
   return gather_json(model.world(), mine);
 }
 
-Json publish_results(const FinishedRun& run, Folder& folder) {
+void publish_results(const FinishedRun& run, Folder& folder, const Console& console,
+                     bool is_scratch) {
   const Stopwatch watch;
   const CompiledModel& model = run.model;
-  ArrayStore& store = run.recorder.store();
-  const auto keeps = std::bind_front(&ResultFiles::keeps, &run.recorder.files());
-  const SetArrays main{store, "", run.recorder.files().stored_columns()};
+  const auto& [main, keeps, n_done] = run.rows;
+  ArrayStore& store = main.store;
   Json summary = {{"format_version", kFormatVersion},
                   {"rows", main.n_rows()},
                   {"resumed_from_row", run.resumed_from}};
@@ -196,7 +215,7 @@ Json publish_results(const FinishedRun& run, Folder& folder) {
                   {"precision", model.precision.describe(run.rounding)},
                   {"audit", describe_audit(model, run.ranks)},
                   {"ranks", run.ranks}});
-  run.identity.add_to(summary, run.recorder.n_done());
+  run.identity.add_to(summary, n_done);
   if (!model.group.why_not_nccl.empty()) summary["why_not_nccl"] = model.group.why_not_nccl;
   summary["seconds"] = {{"start_up", run.times.start_up_s},
                         {"steps", run.times.steps_s},
@@ -204,22 +223,12 @@ Json publish_results(const FinishedRun& run, Folder& folder) {
                         {"metrics", watch.seconds()}};
   write_report(Json::parse(json_text(summary)), store);
   folder.publish(summary, keeps);
-  return summary;
-}
-
-std::string closing_text(const Json& summary) {
-  std::string text = fmt::format(
-      "{} rows x {}{} samples in {}", summary["rows"].dump(),
-      summary.contains("members") ? fmt::format("{} members x ", summary["members"].size()) : "",
-      summary["settings"]["samples"].dump(), duration_text(summary["seconds"]["steps"]));
-  const Json plain = summary.value("plain_metrics", Json::object());
-  for (const auto& [name, value] : summary["metrics"].items()) {
-    if (!value.is_number()) continue;
-    text += fmt::format("\n  {:<22}{:>10.4f}", name, value.get<double>());
-    if (plain.value(name, Json()).is_number())
-      text += fmt::format("   (plain pass {:.4f})", plain[name].get<double>());
-  }
-  return text;
+  for (const Json& warning : summary.value("warnings", Json::array()))
+    console.warn("warning: " + warning.get<std::string>());
+  console.say(closing_text(summary));
+  if (!is_scratch)
+    console.say(
+        fmt::format("the results are in {}; open report.html there", model.settings.out.string()));
 }
 
 }  // namespace dropcast

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "job/recorder.h"
+#include "job/evaluate.h"
+#include "job/identity.h"
 #include "select/choice.h"
 
 namespace dropcast {
@@ -11,13 +12,19 @@ struct RunTimes {
   double selection_s = 0;
 };
 
+struct StoredRows {
+  SetArrays main;
+  std::function<bool(const std::string&)> keeps;  ///< Whether a file stays in the results.
+  int64_t n_done = 0;                             ///< Of all sets.
+};
+
 /// A run whose rows are all stored, as rank 0 has it.
 struct FinishedRun {
   const CompiledModel& model;
   const Feed& feed;
   const Identity& identity;
-  const Recorder& recorder;
-  const Choice& choice;
+  const StoredRows& rows;
+  Choice choice;
   const Json& ranks;
   const Rounding& rounding;
   const RunTimes& times;
@@ -30,11 +37,9 @@ std::vector<std::string> opening_lines(const CompiledModel& model, int64_t n_row
 /// Collective. Where each rank ran, and how it went.
 Json describe_ranks(const CompiledModel& model, const Notes& notes);
 
-/// Scores the stored arrays, writes the tables and the report, and makes the results whole. Returns
-/// the summary.
-Json publish_results(const FinishedRun& run, Folder& folder);
-
-/// What a job says of that summary.
-std::string closing_text(const Json& summary);
+/// Scores the stored arrays, writes the tables and the report, makes the results whole, and says
+/// what they are.
+void publish_results(const FinishedRun& run, Folder& folder, const Console& console,
+                     bool is_scratch);
 
 }  // namespace dropcast

@@ -1,6 +1,9 @@
 #include "options/checks.h"
 
+#include <boost/algorithm/string/case_conv.hpp>
+
 #include "options/option.h"
+#include "random/augment.h"
 #include "support/errors.h"
 #include "tasks/task.h"
 
@@ -40,6 +43,17 @@ void check_data_settings(const Settings& settings) {
         "--task qa takes no --rows, --most-uncertain, --calibration-input or --ood-input: its rows "
         "are windows, not questions");
   }
+}
+
+void check_volume_values(const ReadSettings& reading) {
+  const std::string axes = boost::to_upper_copy(reading.orientation);
+  const auto has = [&](const char* pair) { return axes.find_first_of(pair) != std::string::npos; };
+  if (!axes.empty() && (axes.size() != 3 || !has("LR") || !has("PA") || !has("IS")))
+    refuse("--orientation takes one each of L or R, P or A, and I or S, as in RAS");
+  if (reading.spacing.size() == 2 || reading.spacing.size() > 3)
+    refuse("--spacing takes one size, or three");
+  if (!reading.clip.empty() && (reading.clip.size() != 2 || reading.clip[0] >= reading.clip[1]))
+    refuse("--clip takes the lowest value and then the highest, as in --clip=-175,250");
 }
 
 void check_sampling_settings(Settings& settings) {
@@ -88,8 +102,28 @@ void check_values(Settings settings) {
   }
   if (settings.reading.resize.size() > 2) refuse("--resize takes one size, or height and width");
   if (settings.reading.crop.size() > 2) refuse("--crop takes one size, or height and width");
+  if (settings.cases.window.size() > 3) refuse("--window takes up to three sizes");
+  check_volume_values(settings.reading);
   if (settings.device == "cpu" && !settings.devices.empty())
     refuse("--devices chooses GPUs, so it does not go with --device cpu");
+}
+
+void check_case_settings(const Settings& settings) {
+  if (settings.task.name != "segmentation")
+    refuse("--window and --cases are for --task segmentation");
+  if (settings.data.inputs.size() > 1) refuse("a model that segments cases must take one input");
+  for (const auto& [is_given, option] :
+       {std::pair{settings.save_samples, "--save-samples"},
+        {settings.augment.saves_inputs, "--save-augmented"},
+        {settings.tolerance.has_value(), "--tolerance"},
+        {!settings.calibration.inputs.empty(), "--calibration-input"},
+        {!settings.ood.inputs.empty(), "--ood-input"}}) {
+    if (is_given) refuse("{} is for rows of one size, and not for NIfTI cases or windows", option);
+  }
+  for (const std::string& spec : settings.augment.transforms) {
+    if (!Transform(spec).name().ends_with("flip"))
+      refuse("--augment {} is not for NIfTI cases or windows, which take only flips", spec);
+  }
 }
 
 void check_settings(Settings& settings) {
@@ -102,6 +136,8 @@ void check_settings(Settings& settings) {
   check_sampling_settings(settings);
   check_task_settings(settings);
   check_selection_settings(settings);
+  settings.cases.are_cases |= !settings.cases.window.empty();
+  if (settings.cases.are_cases) check_case_settings(settings);
 }
 
 }  // namespace dropcast

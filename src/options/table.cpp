@@ -47,10 +47,19 @@ Value transforms(Texts& target) {
   return value;
 }
 
-Value normalisation(AugmentSettings& s) {
+Value normalisation(AugmentSettings& s, std::string& own) {
   Value value = scaling(s.means, s.deviations);
-  value.set = [set = value.set](const std::string& option, const Texts& given) {
-    set(option, given[0] == "imagenet" ? Texts{"0.485,0.456,0.406:0.229,0.224,0.225"} : given);
+  value.set = [&own, set = value.set](const std::string& option, const Texts& given) {
+    if (given[0].starts_with("case")) {
+      own = given[0];
+    } else {
+      set(option, given[0] == "imagenet" ? Texts{"0.485,0.456,0.406:0.229,0.224,0.225"} : given);
+    }
+  };
+  value.get = [&own, get = value.get] { return own.empty() ? get() : Json(own); };
+  value.check = [&own, check = value.check](const std::string& option) {
+    if (!own.empty()) choice(own, "", {"case", "case-nonzero", "case-joint"}).check(option);
+    check(option);
   };
   return value;
 }
@@ -135,9 +144,21 @@ Section data_options(Settings& s) {
       {"resize", kResults, numbers(reading.resize, "SIZE|H,W", {1, 16384}), "Resize image files, the shorter side to SIZE"},
       {"crop", kResults, numbers(reading.crop, "SIZE|H,W", {1, 16384}), "Then crop their centre"},
       {"interpolation", kResults, choice(reading.interpolation, "KIND", {"bilinear", "bicubic"}), "bilinear or bicubic"},
-      {"augment", kResults, transforms(s.augment.transforms), "hflip, vflip, rotate:20, crop:4, cutout:1,6, noise:0.1 or color-jitter:0.1,0.3,0.3,0.05. Repeats"},
-      {"normalize", kResults, normalisation(s.augment), "For each channel, after augmenting; or imagenet"},
+      {"orientation", kResults, text(reading.orientation, "AXES"), "Turn volumes so that their axes point this way, such as RAS"},
+      {"spacing", kResults, numbers(reading.spacing, "X,Y,Z", {1e-6, 1e6}), "Then resample them to voxels of this size"},
+      {"clip", kResults, numbers(reading.clip, "LOW,HIGH", {-1e30, 1e30}), "Then clamp the first input's values"},
+      {"augment", kResults, transforms(s.augment.transforms), "hflip, vflip, dflip, rotate:20, crop:4, cutout:1,6, noise:0.1 or color-jitter:0.1,0.3,0.3,0.05. Repeats"},
+      {"normalize", kResults, normalisation(s.augment, reading.own_normalisation), "For each channel, after augmenting; or imagenet; or case, case-nonzero or case-joint for each row's own"},
       {"save-augmented", kResults, flag(s.augment.saves_inputs), "Also write every augmented input"},
+  }, {"inspect"}};
+}
+
+Section case_options(CaseSettings& s) {
+  return {"Volumes and large images", {
+      {"cases", kResults, flag(s.are_cases), "Segment each row at its own size, into cases/NAME. A window or NIfTI files imply it"},
+      {"window", kResults, numbers(s.window, "X,Y,Z", {1, 16384}), "Slide a window of this size over each case"},
+      {"overlap", kResults, number(s.overlap, "SHARE", {0, 0.95}), "Of neighbouring windows"},
+      {"blend", kResults, choice(s.blend, "KIND", {"gaussian", "constant"}), "How their outputs are weighted: gaussian or constant"},
   }, {"inspect"}};
 }
 
@@ -188,11 +209,11 @@ Section fault_options(Settings& s) {
 }  // namespace values
 
 std::vector<Section> options_of(Settings& settings) {
-  return {values::model_options(settings),  values::result_options(settings),
-          values::task_options(settings),   values::selection_options(settings),
-          values::data_options(settings),   values::site_options(settings.sites),
-          values::device_options(settings), values::rank_options(settings),
-          values::fault_options(settings)};
+  return {values::model_options(settings),      values::result_options(settings),
+          values::task_options(settings),       values::selection_options(settings),
+          values::data_options(settings),       values::case_options(settings.cases),
+          values::site_options(settings.sites), values::device_options(settings),
+          values::rank_options(settings),       values::fault_options(settings)};
 }
 
 Json settings_json(Settings settings, Option::Scope scope) {

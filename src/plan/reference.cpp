@@ -29,6 +29,11 @@ void run_file_graph(Stack& stack, const Node& node, const Tile& tile) {
         const at::Tensor flat =
             (n_rows == 1 ? outputs[i] : Layout{axes[i], befores[i]}.to_rows(outputs[i], n_rows))
                 .reshape({n_rows, outputs[i].numel() / n_rows});
+        // A copy of a large output would show in the job's peak memory.
+        if (tile.n_rows <= n_distinct && tile.n_samples == 1) {
+          results[i] = take_rows(flat, rows).unsqueeze(1);
+          continue;
+        }
         if (!results[i].defined())
           results[i] = flat.new_empty({tile.n_rows, tile.n_samples, flat.size(1)});
         take_rows(results[i], rows).select(1, sample).copy_(take_rows(flat, {0, rows.size()}));

@@ -20,6 +20,7 @@ const std::map<std::string, TransformForm>& transform_forms() {
   static const std::map<std::string, TransformForm> forms = {
       {"hflip", {"hflip[:P]", {0.5}, {1}}},
       {"vflip", {"vflip[:P]", {0.5}, {1}}},
+      {"dflip", {"dflip[:P]", {0.5}, {1}}},
       {"rotate", {"rotate:DEGREES", {NAN}, {360}}},
       {"crop", {"crop:PADDING", {NAN}, {1e5}}},
       {"cutout", {"cutout:HOLES,LENGTH", {NAN, NAN}, {1000, 1e5}}},
@@ -141,6 +142,8 @@ bool Transform::needs_unit_range() const {
 }
 
 void Transform::check_rows(const at::Tensor& rows) const {
+  if (name_ == "dflip" && rows.dim() != 5)
+    refuse("--augment dflip takes volumes, and a row has {}", shape_text(rows.sizes().slice(1)));
   const bool takes_volumes = name_.ends_with("flip") && rows.dim() == 5;
   const bool has_colours = rows.dim() == 4 && (rows.size(1) == 1 || rows.size(1) == 3);
   if (!rows.is_floating_point() || (name_ != "noise" && rows.dim() != 4 && !takes_volumes) ||
@@ -155,8 +158,8 @@ void Transform::check_rows(const at::Tensor& rows) const {
 at::Tensor Transform::warp(const at::Tensor& images, const at::Tensor& draws, at::IntArrayRef size,
                            double direction) const {
   if (name_.ends_with("flip")) {
-    return at::where(per_image(draws < numbers_[0], images),
-                     images.flip(name_ == "hflip" ? -1 : -2), images);
+    const auto axis = -1 - static_cast<int64_t>(std::string_view("hvd").find(name_[0]));
+    return at::where(per_image(draws < numbers_[0], images), images.flip(axis), images);
   }
   // The centre of each pixel, measured from that of the image, in pixels of an image of `size`.
   const auto centres = [&](int64_t axis) {

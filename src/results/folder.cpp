@@ -1,5 +1,7 @@
 #include "results/folder.h"
 
+#include <set>
+
 #include "support/errors.h"
 
 namespace dropcast {
@@ -28,7 +30,8 @@ std::vector<fs::path> listed_files(const fs::path& summary) {
   std::vector<fs::path> names;
   try {
     for (const Json& name : read_record(summary).value("files", Json::array())) {
-      names.push_back(fs::path(name.get<std::string>()).filename());
+      const fs::path path = fs::path(name.get<std::string>()).lexically_normal();
+      names.push_back(!path.empty() && *path.begin() == kCasesFolder ? path : path.filename());
     }
   } catch (const InputError&) {
     names.clear();
@@ -114,7 +117,11 @@ void Folder::check_contents(const Settings& settings) const {
 }
 
 std::vector<fs::path> Folder::new_files() const {
-  std::vector<fs::path> names = names_in(partial_);
+  std::vector<fs::path> names;
+  for (const auto& entry : fs::recursive_directory_iterator(partial_)) {
+    if (!entry.is_directory()) names.push_back(entry.path().lexically_relative(partial_));
+  }
+  std::ranges::sort(names);
   std::erase_if(names, [](const fs::path& name) {
     return name.string().starts_with(Claim::kPrefix) || name == kCheckpoint ||
            name.extension() == ".new";
@@ -123,11 +130,14 @@ std::vector<fs::path> Folder::new_files() const {
 }
 
 void Folder::check_free(const std::vector<fs::path>& names) const {
-  std::vector<fs::path> ours = listed_files(path_ / kSummary);
-  if (!ours.empty()) ours.push_back(kSummary);
-  for (const fs::path& name : names) {
-    if (!fs::exists(fs::symlink_status(path_ / name)) || std::ranges::count(ours, name) > 0)
-      continue;
+  const std::vector<fs::path> listed = listed_files(path_ / kSummary);
+  std::set<fs::path> ours(listed.begin(), listed.end());
+  if (!ours.empty()) ours.insert(kSummary);
+  for (fs::path name : names) {
+    // A file may be where a folder is needed.
+    while (name.has_parent_path() && !fs::is_directory(path_ / name.parent_path()))
+      name = name.parent_path();
+    if (!fs::exists(fs::symlink_status(path_ / name)) || ours.contains(name)) continue;
     refuse(
         "the results would replace {}, which no finished run in that folder lists as its own. "
         "Move it, or choose another --out",
@@ -170,11 +180,20 @@ void Folder::finish_publishing() {
   if (fs::exists(path_ / kSummary)) fs::rename(path_ / kSummary, replaced);
   for (const fs::path& name : listed_files(replaced)) {
     if (fs::is_regular_file(path_ / name)) fs::remove(path_ / name);
+    std::error_code is_in_use;
+    for (fs::path inner = name.parent_path(); !inner.empty(); inner = inner.parent_path()) {
+      if (fs::is_directory(fs::symlink_status(path_ / inner))) fs::remove(path_ / inner, is_in_use);
+    }
   }
   fs::remove(replaced);
+  std::set<fs::path> subfolders;
   for (const fs::path& name : listed_files(partial_ / kSummary)) {
+    for (fs::path inner = name.parent_path(); !inner.empty(); inner = inner.parent_path()) {
+      if (subfolders.insert(path_ / inner).second) fs::create_directories(path_ / inner);
+    }
     if (fs::exists(partial_ / name)) fs::rename(partial_ / name, path_ / name);
   }
+  std::ranges::for_each(subfolders, sync_folder);
   fs::remove(partial_ / kCheckpoint);
   sync_folder(path_);
   fs::rename(partial_ / kSummary, path_ / kSummary);

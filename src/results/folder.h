@@ -10,6 +10,8 @@
 namespace dropcast {
 
 constexpr int kFormatVersion = 1;
+/// The only folder among the results.
+inline const std::filesystem::path kCasesFolder = "cases";
 
 /// The output folder, which one process holds at a time.
 ///

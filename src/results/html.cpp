@@ -17,6 +17,7 @@ p{margin:6px 0;color:#555;overflow-wrap:anywhere}
 .charts{grid-template-columns:repeat(auto-fit,minmax(min(300px,100%),1fr));gap:20px}
 figure{margin:0}figcaption{font-size:13px;color:#555;overflow-wrap:anywhere}svg{width:100%;max-width:520px;height:auto}
 .rows{grid-template-columns:repeat(auto-fill,minmax(112px,1fr))}.rows img{width:100%;image-rendering:pixelated;border-radius:4px}
+.rows.wide{grid-template-columns:repeat(auto-fill,minmax(min(440px,100%),1fr))}
 .scroll{overflow-x:auto}table{border-collapse:collapse;font-variant-numeric:tabular-nums}
 th,td{padding:4px 0 4px 22px;text-align:right;white-space:nowrap}th{border-bottom:1px solid #444;font-weight:600}
 td{border-bottom:1px solid #eee}th:first-child,td:first-child{text-align:left;padding-left:0}
@@ -43,6 +44,10 @@ const std::map<std::string, CurveKind> kCurveKinds = {
     {"f1_coverage",
      {"Share of questions answered", "F1",
       "<b>Setting uncertain questions aside.</b> F1 among the most confident answers."}},
+    {"dice_retention",
+     {"Share of pixels kept", "Foreground Dice",
+      "<b>Correcting the least certain pixels.</b> Dice if only the most certain are kept, and the "
+      "others are put right."}},
     {"entropy",
      {"Predictive entropy (nats)", "Share of group",
       "<b>Uncertainty of right and wrong answers.</b> The wrong ones should lie further right."}}};

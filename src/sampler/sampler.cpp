@@ -138,7 +138,7 @@ Moments Sampler::run_tile(const SharedRows& rows, const Order& order) {
                        return measure({{held.begin() + 3, held.end()}, held[1], held[2]}, held[0]);
                      });
   }
-  if (n_saved > 0) order.kept.copy_(results[2]);
+  if (n_saved > 0) order.kept.view(results[2].sizes()).copy_(results[2]);
   for (const int64_t row : tapped) {
     Tensors& outputs = rows.tap->outputs[rows.slots[row].item<int64_t>()];
     outputs.clear();
@@ -210,6 +210,8 @@ Moments Sampler::run_sampled(const SharedRows& rows, Range samples, const at::Te
   return run_by_length(rows, {samples, false, kept});
 }
 
-Moments Sampler::run_plain(const SharedRows& rows) { return run_by_length(rows, {{0, 1}, true}); }
+Moments Sampler::run_plain(const SharedRows& rows, const at::Tensor& kept) {
+  return run_by_length(rows, {{0, 1}, true, kept});
+}
 
 }  // namespace dropcast

@@ -98,7 +98,7 @@ class Sampler {
   /// what is saved of each sample.
   Moments run_sampled(const SharedRows& rows, Range samples, const at::Tensor& kept = {});
   /// The statistics of one pass with dropout off.
-  Moments run_plain(const SharedRows& rows);
+  Moments run_plain(const SharedRows& rows, const at::Tensor& kept = {});
 
   int64_t n_replayed_tiles() const { return replays_.n_replayed(); }
   /// Whether a value has left the range of 16 bits so far. Only this waits for a GPU, and any

@@ -5,6 +5,7 @@
 #include "tasks/class_calibration.h"
 #include "tasks/class_scores.h"
 #include "tasks/kinds.h"
+#include "tasks/overlap.h"
 
 namespace dropcast {
 namespace {
@@ -28,7 +29,7 @@ class Categorical final : public Task {
   Features features(const Tensors& outputs, const at::Tensor& /*labels*/) const override {
     const at::Tensor stored = classes_.to_stored(outputs[0]);
     const at::Tensor p = classes_.classes_last(stored);
-    Tensors parts{stored, (p * p.clamp_min(kLeastProbability).log_()).sum(-1).neg_()};
+    Tensors parts{stored, entropy_terms(p).sum(-1)};
     if (!is_segmentation_) parts.push_back(at::zeros_like(p).scatter_(-1, p.argmax(-1, true), 1));
     for (at::Tensor& part : parts) part = part.reshape({p.size(0), p.size(1), -1});
     return {at::cat(parts, 2), {}};
@@ -138,6 +139,7 @@ class Categorical final : public Task {
     } else if (is_segmentation_) {
       scores.add_overlap(result["metrics"]);
     }
+    if (is_segmentation_) score_rows_as_cases(set["mean"], labels).add_to(result);
     return result;
   }
 
@@ -180,6 +182,22 @@ class Categorical final : public Task {
         "don't sum to 1 over the classes. Check the softmax's axis, --output-kind and "
         "--multi-label",
         classes_.kind == OutputKind::kProbabilities ? "" : "log-", row_ids[bad].item<int64_t>());
+  }
+
+  OverlapScores score_rows_as_cases(const Source& mean, const Source& labels) const {
+    const Pixels pixels(classes_);
+    const int64_t n_at_once = ceil_div(kValuesAtOnce, pixels.n_probabilities());
+    OverlapScores scores;
+    for (int64_t row = 0; row < mean.n_rows(); ++row) {
+      const Tensors pieces = mean.read({row, row + 1})[0].flatten(1).split(n_at_once, 1);
+      const Tensors truths =
+          labels.read({row, row + 1}).view({pixels.n_maps(), -1}).split(n_at_once, 1);
+      Overlap overlap(pixels);
+      for (size_t i = 0; i < pieces.size(); ++i)
+        overlap.add(pixels.prediction(pieces[i]), pixels.entropy(pieces[i]), truths[i]);
+      scores.add(overlap.record());
+    }
+    return scores;
   }
 
   /// Each label counts as a class of its own, present where its probability is above one half.

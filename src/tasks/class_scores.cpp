@@ -10,7 +10,7 @@ ClassScores::ClassScores(int64_t n_classes, int64_t top_k, bool ranks)
 
 void ClassScores::add(const at::Tensor& probabilities, const at::Tensor& labels) {
   const at::Tensor p = probabilities.to(at::kFloat).contiguous();
-  const at::Tensor entropy = at::special_entr(p).sum(1).div_(std::log(p.size(1)));
+  const at::Tensor entropy = entropy_terms(p).sum(1).div_(std::log(p.size(1)));
   const auto label = labels.accessor<int64_t, 1>();
   const auto share = entropy.accessor<float, 1>();
   const auto* row = p.const_data_ptr<float>();
@@ -46,6 +46,40 @@ void ClassScores::add_one(const float* probabilities, int64_t label) {
   ++classes_[best].n_predicted;
   classes_[label].n_right += is_right;
   if (ranks_) ranked_.push_back({probabilities[best], static_cast<float>(1 - is_right)});
+}
+
+template <typename Self, typename Visit>
+void ClassScores::for_each_total(Self& self, const Visit& visit) {
+  visit(self.n_);
+  visit(self.n_in_top_k_);
+  visit(self.nll_);
+  visit(self.brier_);
+  const auto visit_bins = [&](auto& bins) {
+    for (auto& bin : bins) {
+      visit(bin.n);
+      visit(bin.n_right);
+      visit(bin.confidence);
+    }
+  };
+  visit_bins(self.bins_);
+  visit_bins(self.entropy_bins_);
+  for (auto& entry : self.classes_) {
+    visit(entry.n_labelled);
+    visit(entry.n_predicted);
+    visit(entry.n_right);
+  }
+}
+
+at::Tensor ClassScores::totals() const {
+  std::vector<double> numbers;
+  for_each_total(*this, [&](auto total) { numbers.push_back(static_cast<double>(total)); });
+  return at::tensor(numbers);
+}
+
+void ClassScores::add_totals(const at::Tensor& totals) {
+  const double* number = totals.const_data_ptr<double>();
+  for_each_total(*this,
+                 [&]<typename Total>(Total& total) { total += static_cast<Total>(*number++); });
 }
 
 Json ClassScores::result() const {

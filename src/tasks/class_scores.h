@@ -14,6 +14,9 @@ class ClassScores {
 
   /// `probabilities` is [n, classes] and `labels` is int64 [n].
   void add(const at::Tensor& probabilities, const at::Tensor& labels);
+  /// All that it has counted, unless it ranks, as float64 numbers that can be stored and added.
+  at::Tensor totals() const;
+  void add_totals(const at::Tensor& totals);
   /// "metrics" and "curves". Empty if nothing was added.
   Json result() const;
   /// Adds mIoU and Dice, over the classes that occur in the labels or the predictions.
@@ -35,6 +38,8 @@ class ClassScores {
   };
 
   void add_one(const float* probabilities, int64_t label);
+  template <typename Self, typename Visit>
+  static void for_each_total(Self& self, const Visit& visit);
 
   int64_t top_k_;
   bool ranks_;

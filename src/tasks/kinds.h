@@ -12,6 +12,12 @@ using MakeTask = std::unique_ptr<Task>(const TaskSettings&, const Analysis&);
 #define DROPCAST_DECLARE_TASK(name) MakeTask make_##name;
 DROPCAST_TASKS(DROPCAST_DECLARE_TASK)
 
+/// In place of the segmentation of rows.
+std::unique_ptr<Task> make_cases(const Settings& settings, const Analysis& model);
+/// What that reads of each labelled case: `ClassScores::totals` and `Overlap::record`.
+inline const std::string kCaseTotals = kColumnPrefix + "totals";
+inline const std::string kCaseOverlap = kColumnPrefix + "overlap";
+
 /// For a model with `added_outputs`.
 std::unique_ptr<Task> make_augmented(std::unique_ptr<Task> inner, const Analysis& model,
                                      bool saves_samples);

@@ -50,12 +50,17 @@ std::pair<double, double> mean_and_largest(const Source& source) {
 
 }  // namespace
 
+void add_plain_scores(const Json& scores, Json& summary) {
+  summary["plain_metrics"] = scores["metrics"];
+  if (scores.contains("curves")) summary["plain_curves"] = scores["curves"];
+}
+
 Json score_results(const Task& task, const SetArrays& main) {
   Json summary = {{"metrics", Json::object()}};
   if (main.has("labels")) {
     summary.update(task.score(main, main["labels"]));
     if (const SetArrays plain = main.with_prefix(kPlainPrefix); has_scored_arrays(task, plain)) {
-      summary["plain_metrics"] = task.score(plain, main["labels"])["metrics"];
+      add_plain_scores(task.score(plain, main["labels"]), summary);
     }
   }
   const auto [mean_error, largest_error] = mean_and_largest(main["standard_error"]);

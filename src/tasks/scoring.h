@@ -8,6 +8,9 @@ namespace dropcast {
 /// neither the rank count nor a resume can change it.
 Json score_results(const Task& task, const SetArrays& main);
 
+/// Adds what `Task::score` gives for the plain pass.
+void add_plain_scores(const Json& scores, Json& summary);
+
 /// The task's columns, then those that any task may have.
 Columns read_columns(const Task& task, const SetArrays& set, Range rows);
 

@@ -26,6 +26,7 @@ std::unique_ptr<Task> make_task(const Settings& settings, const Analysis& model)
              output.name);
     }
   }
+  if (settings.cases.are_cases) return make_cases(settings, model);
   std::unique_ptr<Task> task = kTasks.at(settings.task.name)(settings.task, model);
   return model.added_outputs.empty()
              ? std::move(task)

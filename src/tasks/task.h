@@ -19,6 +19,11 @@ using Json = nlohmann::ordered_json;
 /// Before its log is taken, a probability is raised to this, the smallest normal float.
 constexpr float kLeastProbability = std::numeric_limits<float>::min();
 
+/// -p log p.
+inline at::Tensor entropy_terms(const at::Tensor& p) {
+  return p.clamp_min(kLeastProbability).log_().mul_(p).neg_();
+}
+
 /// Of a large row, this many are taken in float64 at once.
 constexpr int64_t kValuesAtOnce = 1 << 20;
 
@@ -56,7 +61,8 @@ struct SetArrays {
   int64_t n_rows() const { return (*this)["rows"].n_rows(); }
   /// Visits all rows in ranges whose columns take bounded memory.
   void for_each_chunk(const std::function<void(Range)>& visit) const {
-    dropcast::for_each_chunk((*this)[stored_columns.empty() ? "mean" : "rows"], visit);
+    dropcast::for_each_chunk((*this)[stored_columns.empty() && has("mean") ? "mean" : "rows"],
+                             visit);
   }
 };
 
