@@ -56,7 +56,7 @@ def loop(model: Callable[[Tensor], Tensor], images: Path, out: Path, size: int, 
         sums, entropies = torch.zeros(()), torch.zeros(())
         for _ in range(n_samples // copies):
             stacked = x.as_tensor().expand(copies, -1, -1, -1, -1)
-            logits = monai.inferers.sliding_window_inference(stacked, [size] * 3, copies, model, mode="gaussian")
+            logits = monai.inferers.sliding_window_inference(stacked, [size] * 3, copies, lambda x: model(x.clone(memory_format=torch.contiguous_format)), mode="gaussian")
             logs = logits.log_softmax(1)
             p = logs.exp()
             sums, entropies = sums + p.sum(0), entropies - (p * logs).sum((0, 1))

@@ -47,6 +47,7 @@ def study(tmp_path_factory):
     lab.model = network()
     lab.file = lab.export(lab.model, torch.randn(2, 1, *WINDOW))
     lab.images, lab.labels, lab.affine = lab.path(), lab.path(), affine_of((2, -1, 1.5), (1, 2, 0), 0.1)
+    lab.affine = lab.affine.astype("f4").astype(float)  # As a file holds it.
     lab.x, lab.y = {}, {}
     for name, size in SIZES.items():
         x = lab.x[name] = torch.randn(1, 1, *size)

@@ -43,6 +43,8 @@ struct DataSettings {
   std::filesystem::path labels;
   std::filesystem::path rows;
   std::shared_ptr<const at::Tensor> label_tensor;  ///< If set, it stands in for the file.
+  std::filesystem::path targets;
+  std::filesystem::path texts;
 
   bool has_labels() const { return label_tensor || !labels.empty(); }
 };
@@ -98,6 +100,7 @@ struct TaskSettings {
   /// One for all targets, or one for each. Empty if the model's outputs are in real units.
   std::vector<double> target_means;
   std::vector<double> target_deviations;
+  std::string padding = "auto";
 };
 
 /// The options of `dropcast run`, which its --help describes. A count of 0 means automatic.

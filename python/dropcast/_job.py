@@ -26,6 +26,8 @@ from dropcast._ranks import Ranks
 from dropcast._results import Results
 from dropcast._seeded import preserving
 from dropcast._sets import Column, RowSet, SetReader, asks_for_cases, column_of, is_loaded
+from dropcast._text_run import TEXT_OPTIONS, tokenise
+from dropcast._tokens import short_example
 from dropcast._twin import unwrap
 from dropcast._wire import Block, Wire
 
@@ -85,6 +87,7 @@ class Job(contextlib.ExitStack):
             raise ValueError(
                 "keep_eval is for a module that is to be exported, not for a saved model"
             )
+        self._is_text = "tokenizer" in options
         self._is_scratch = "out" not in options
         self._columns: dict[str, ArrayColumn | StreamColumn] = {}
         self._sent: dict[str, SentModel] = {}
@@ -92,6 +95,10 @@ class Job(contextlib.ExitStack):
         self._folder = Path()
 
     def run(self, data: Any, may_repeat: bool) -> Results:
+        if self._is_text:
+            data = tokenise(self._models[0], data, _SETS, self._options)
+        elif given := self._options.keys() & {*TEXT_OPTIONS}:
+            raise ValueError(f"{min(given)} is for texts, which need a tokenizer")
         binder = Binder(self._parameters)
         sets = self._read_sets(data, binder)
         arguments = ["run", *self._model_flags(sets["input"], may_repeat), *self._data_flags(sets)]
@@ -211,6 +218,8 @@ class Job(contextlib.ExitStack):
             chosen = batches.order
         if chosen is not None:
             flags += flags_for("rows", self._source(column_of(chosen, "rows"), "rows"))
+        for name in self._options.keys() & {"targets", "texts"}:
+            flags += flags_for(name, self._source(column_of(self._options.pop(name), name), name))
         if "calibration_labels" in self._options:
             raise ValueError("calibration_input and calibration_labels go together")
         return flags
@@ -278,6 +287,8 @@ class Job(contextlib.ExitStack):
             raise
 
     def _export(self, model: nn.Module, example: _Example, may_repeat: bool) -> SentModel:
+        if self._is_text:
+            return self._exports.send(model, short_example(example.arguments), [1], self._keep_eval, may_repeat)
         # Without a window, the model gets each case at its own size.
         axes = (2, 3, 4) if example.are_cases and "window" not in self._options else ()
         return self._exports.send(model, example.arguments, axes, self._keep_eval, may_repeat)

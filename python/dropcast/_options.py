@@ -17,7 +17,7 @@ class Options(TypedDict, total=False):
     """`dropcast run --help` describes each. One that is None is left out."""
 
     samples: int
-    task: Literal["raw", "classification", "regression", "segmentation", "qa"]
+    task: Literal["raw", "classification", "regression", "segmentation", "qa", "tagging", "likelihood"]
     labels: Any
     seed: int
     output: int | str | Sequence[int | str]
@@ -52,7 +52,16 @@ class Options(TypedDict, total=False):
     calibration_labels: Any
     ood_input: Any
     class_names: PathLike | Iterable[object]
+    padding: str
     questions: PathLike
+    # Texts
+    tokenizer: Any
+    targets: Any
+    texts: PathLike
+    text_column: str
+    pair_column: str | Literal[False]
+    max_length: int
+    truncate: bool
     # Choosing rows to label
     most_uncertain: int
     rank_by: str

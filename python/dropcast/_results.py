@@ -15,7 +15,7 @@ import numpy.typing as npt
 from dropcast._maps import find_cases
 
 Array = npt.NDArray[Any]
-_TEXT_COLUMNS = ("name", "prediction_name", "label_name", "id", "answer")
+_TEXT_COLUMNS = ("name", "prediction_name", "label_name", "id", "answer", "word", "text", "text_pair", "target")
 
 
 def _mapped(path: Path) -> mmap.mmap:
@@ -103,18 +103,19 @@ class Results(Mapping[str, Array]):
         """The report's HTML."""
         return self._texts["report.html"][:].decode(errors="replace")
 
-    def to_pandas(self) -> Any:
-        """predictions.csv as a DataFrame, indexed by the row."""
+    def to_pandas(self, name: str = "predictions") -> Any:
+        """predictions.csv as a DataFrame, indexed by the row; or words.csv or tokens.csv."""
         import pandas
 
-        if "predictions.csv" not in self._texts:
-            raise ValueError('these results have no table. Add "predictions" to keep')
+        if f"{name}.csv" not in self._texts:
+            remedy = '. Add "predictions" to keep' * (name == "predictions")
+            raise ValueError(f"these results have no table of {name}{remedy}")
         table = pandas.read_csv(
-            io.BytesIO(self._texts["predictions.csv"][:]),
+            io.BytesIO(self._texts[f"{name}.csv"][:]),
             converters=dict.fromkeys(_TEXT_COLUMNS, str),
             encoding_errors="replace",
         )
-        for name in table.columns.intersection(_TEXT_COLUMNS):
+        for column in table.columns.intersection(_TEXT_COLUMNS):
             # The file has a quote before text that a spreadsheet would run.
-            table[name] = table[name].str.replace(r"^'([-=+@\t\r])", r"\1", regex=True)
+            table[column] = table[column].str.replace(r"^'([-=+@\t\r])", r"\1", regex=True)
         return table.set_index(table.columns[0])

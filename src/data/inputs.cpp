@@ -117,13 +117,13 @@ at::Tensor convert(const at::Tensor& values, at::ScalarType dtype, const at::Ten
 }  // namespace
 
 Tensors Batch::tensors() const {
-  Tensors all{row_ids, labels};
+  Tensors all{row_ids, labels, targets, padding};
   all.insert(all.end(), inputs.begin(), inputs.end());
   return all;
 }
 
 Batch Batch::of(const Tensors& tensors) {
-  return {{tensors.begin() + 2, tensors.end()}, tensors[0], tensors[1]};
+  return {{tensors.begin() + 4, tensors.end()}, tensors[0], tensors[1], tensors[2], tensors[3]};
 }
 
 Batch Batch::map(const std::function<at::Tensor(const at::Tensor&)>& change) const {
@@ -159,6 +159,13 @@ Inputs::Inputs(const DataSettings& files, const Settings& settings, const ModelI
   if (n_file_rows() > std::numeric_limits<uint32_t>::max() && !is_open_ended)
     refuse("the input has {} rows; the limit is 4,294,967,295", n_file_rows());
   open_labels(files, settings, held);
+  if (!files.targets.empty()) {
+    targets_ = held.contains(files.targets)
+                   ? held.at(files.targets)
+                   : open_source(files.targets, {"targets", settings.reading, "targets"});
+    if (targets_->n_rows() != n_file_rows())
+      refuse("the targets have {} rows, but the input has {}", targets_->n_rows(), n_file_rows());
+  }
   if (files.rows.empty()) return;
   if (!can_go_back())
     refuse("--rows needs data that can be indexed, and these are an iterable of batches");
@@ -267,6 +274,7 @@ Batch Inputs::gather(const at::Tensor& ids, const Tensors& targets) const {
     }
     batch.inputs.push_back(target.defined() && !is_direct ? target.copy_(values) : values);
   }
+  if (targets_) batch.targets = convert(targets_->gather(ids), at::kLong, ids, "the targets");
   return batch;
 }
 
@@ -312,6 +320,7 @@ std::vector<const Source*> Inputs::sources() const {
   auto all =
       collect(columns_, [](const Column& column) -> const Source* { return column.source.get(); });
   if (labels_) all.push_back(labels_.get());
+  if (targets_) all.push_back(targets_.get());
   return all;
 }
 
@@ -345,6 +354,7 @@ std::pair<std::string, std::string> Inputs::digests() const {
         fmt::format(" {}:{}", role, source.is_images() ? source.names_digest() : digest);
   };
   if (labels_) add("labels", *labels_);
+  if (targets_) add("targets", *targets_);
   for (const Column& column : columns_) add(std::to_string(column.place), *column.source);
   return {whole, but_for_images};
 }

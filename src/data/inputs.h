@@ -15,7 +15,10 @@ struct Batch {
   at::Tensor row_ids;  ///< int64: each row's index in the input files.
   at::Tensor labels;   ///< Undefined if there are none.
 
-  /// The row ids, the labels, then the inputs.
+  at::Tensor targets;  ///< For a likelihood: int64 [rows, tokens].
+  at::Tensor padding;  ///< bool [rows, tokens], once a model that has some has seen the batch.
+
+  /// The others, then the inputs.
   Tensors tensors() const;
   static Batch of(const Tensors& tensors);
   /// Applies `change` to each tensor that is defined.
@@ -59,6 +62,7 @@ class Inputs {
   Batch gather(const at::Tensor& ids, const Tensors& targets = {}) const;
   /// In place of those two, for cases. It takes only the first input.
   StoredCase read_case(int64_t position) const;
+  const Source* targets() const { return targets_.get(); }
   bool has_volume_files() const {
     return columns_[0].source->is_images() && columns_[0].source->space(0);
   }
@@ -114,6 +118,7 @@ class Inputs {
   bool are_cases_;
   std::vector<Column> columns_;
   std::shared_ptr<const Source> labels_;
+  std::shared_ptr<const Source> targets_;
   at::Tensor rows_;
   std::string rows_digest_;
 };

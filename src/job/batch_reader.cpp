@@ -35,7 +35,7 @@ Batch BatchReader::read_to_gpu(Range positions, const Tensors& targets) const {
   const Batch batch = source_.feed.dataset->read(source_.set, positions, pinned);
   for (size_t i = 0; i < targets.size(); ++i) targets[i].copy_(pinned[i], /*non_blocking=*/true);
   Fence(device_).wait();
-  return {{}, batch.row_ids, batch.labels};
+  return {{}, batch.row_ids, batch.labels, batch.targets};
 }
 
 BatchReader::Reading BatchReader::start(Range positions) {

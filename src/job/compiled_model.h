@@ -21,10 +21,25 @@ struct Member {
   SamplerOptions sampling;
   StoppingRule stopping;
 
-  /// With the inputs in its own order.
-  Batch own_view(const Batch& batch) const {
-    return {collect(places, [&](int64_t place) { return batch.inputs[place]; }), batch.row_ids,
-            batch.labels};
+  /// With the inputs in its own order, with its padding, and with no label there.
+  Batch own_view(Batch batch) const {
+    batch.inputs = collect(places, [&](int64_t place) { return batch.inputs[place]; });
+    if (!analysis->tokens.padding) return batch;
+    batch.padding = analysis->tokens.padding->flags(batch.inputs);
+    if (!batch.labels.defined()) return batch;
+    const at::Tensor labels = batch.labels;
+    batch.labels = labels.masked_fill(along_tokens(batch.padding, labels),
+                                      labels.is_floating_point() ? NAN : -1);
+    return batch;
+  }
+  /// As in `SharedRows`, for its own view. No token that counts is cut off.
+  at::Tensor lengths_of(const Batch& own) const {
+    if (!sampling.tiling.trims) return {};
+    const at::Tensor lengths = plan.trimming->lengths(own.inputs);
+    if (plan.trimming->outputs.empty() || (!own.targets.defined() && !own.padding.defined()))
+      return lengths;
+    const at::Tensor counts = own.targets.defined() ? own.targets >= 0 : ~own.padding;
+    return at::maximum(lengths, (counts.cpu() * at::arange(1, counts.size(1) + 1)).amax(1));
   }
   Auditor make_auditor() const { return {*analysis, plan, sampling}; }
   RoundingGauge make_gauge(int64_t n_samples) const {

@@ -4,12 +4,15 @@
 #include "job/first_rows.h"
 #include "sampler/kernel_checks.h"
 #include "sampler/self_check.h"
+#include "sampler/token_scores.h"
 
 namespace dropcast {
 namespace {
 
 /// What one row and one sample add to the statistics.
-Features example_features(const Member& member, const at::Tensor& labels) {
+Features example_features(const Member& member, const Batch& examples) {
+  if (examples.targets.defined())
+    return {at::zeros({1, 1, 1 + kTokenFeatures * examples.targets.size(1)})};
   std::vector<ModelOutput> all = member.analysis->outputs;
   if (member.plan.parts.divides_rows()) all[0].row_shape[0] = member.plan.parts.length;
   all.insert(all.end(), member.analysis->added_outputs.begin(),
@@ -17,7 +20,7 @@ Features example_features(const Member& member, const at::Tensor& labels) {
   const Tensors outputs = collect(all, [](const ModelOutput& output) {
     return at::ones(with_rows(1, with_rows(1, output.row_shape)), output.dtype);
   });
-  return member.part_task->features(outputs, take_rows(labels, {0, 1}));
+  return member.part_task->features(outputs, take_rows(examples.labels, {0, 1}));
 }
 
 void check_score(const Settings& settings, const Task& task) {
@@ -31,6 +34,11 @@ void check_score(const Settings& settings, const Task& task) {
   const std::string& score = settings.task.rank_by;
   if (score.empty() || std::ranges::count(scores, score) > 0) return;
   refuse("--rank-by {} is not a score of this task. It has: {}", score, fmt::join(scores, ", "));
+}
+
+bool may_have_padding(const TaskSettings& task) {
+  return task.name == "raw" || task.name == "classification" || task.name == "tagging" ||
+         task.name == "regression";
 }
 
 }  // namespace
@@ -68,10 +76,17 @@ Member Compiler::analyse_member(int64_t index, const ModelFile& file) const {
   std::erase(member.places, -1);
   ModelRequest request{settings.sites, settings.output, settings.augment,
                        settings.task.name == "segmentation"};
+  request.cuts_head = settings.task.name == "likelihood";
+  if (may_have_padding(settings.task)) request.padding = settings.task.padding;
   // A case is normalised as it is read.
   if (settings.cases.are_cases) request.augment = {settings.augment.transforms};
   member.analysis = std::make_shared<Analysis>(analyse(file, rows, request));
   check_sites(member.analysis->sites, member.analysis->mode, settings.sites);
+  if (member.analysis->tokens.padding && settings.task.name == "regression" &&
+      settings.calibration.has_labels())
+    refuse(
+        "a regression with padding takes no calibration set. If the padding is to count, give "
+        "--padding none");
   make_tasks(member);
   return member;
 }
@@ -178,7 +193,7 @@ std::string Compiler::plan_member(Member& member, CompiledModel& model) const {
   member.stopping = {settings.block_size,        settings.tolerance,
                      member.task->n_judged(),    member.task->judges_probabilities(),
                      model.grid.sample_unit > 1, model.facts[member.index].rates};
-  const Features features = example_features(member, feed_.examples.labels);
+  const Features features = example_features(member, feed_.examples);
   if (!model.example_features.values.defined()) model.example_features = features;
   member.sampling = {
       request.device, seed_of_member(settings.seed, member.index),

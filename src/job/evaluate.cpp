@@ -5,6 +5,7 @@
 #include "gpu/fence.h"
 #include "job/exchange.h"
 #include "job/lane.h"
+#include "job/targets.h"
 #include "support/errors.h"
 
 namespace dropcast {
@@ -74,7 +75,8 @@ class Steps {
       return lane_.submit([=, this]() mutable { audit(step, part, arrivals, shares); });
     }
     Fence begun(device_);
-    for (size_t slot = 0; slot < runs_.size(); ++slot) {
+    if (arrivals[0].batch.targets.defined()) shares = compute_likelihoods(step, arrivals);
+    for (size_t slot = shares.size(); slot < runs_.size(); ++slot) {
       for_member(model_.settings, runs_[slot].member().index,
                  [&] { shares.push_back(compute(step, part, slot, arrivals[slot], rows[slot])); });
     }
@@ -169,6 +171,7 @@ class Steps {
       if (!rows) rows = run_shared(runs_[slot], arrival);
       if (!rows->tail_inputs && model_.parts().divides_rows())
         rows->tail_inputs = std::make_shared<TailInputs>();
+      rows->padding = arrival.batch.padding;
       rows->part = part;
       rows->tap = part == arrival.audited.part ? arrival.audited.tap : nullptr;
       Share share = sample(step, slot, *rows);
@@ -179,6 +182,33 @@ class Steps {
       runs_[slot].find_failing_row(arrival);
       throw;
     }
+  }
+
+  /// Each rank has all members and samples of its rows.
+  std::vector<Share> compute_likelihoods(int64_t step, const Arrivals& arrivals) {
+    std::vector<SharedRows> rows;
+    for (size_t slot = 0; slot < runs_.size(); ++slot) {
+      rows.push_back(run_shared(runs_[slot], arrivals[slot]));
+      rows.back().tap = arrivals[slot].audited.tap;
+    }
+    const auto timed = times_.measure(Phase::kCompute);
+    const at::Tensor& targets = arrivals[0].batch.targets;
+    const Tensors sampled = score_targets(runs_, rows, targets, false);
+    const Tensors plain =
+        exchange_.has_plain_pass() ? score_targets(runs_, rows, targets, true) : Tensors();
+    std::vector<Share> shares;
+    for (int64_t slot = 0; slot < std::ssize(runs_); ++slot) {
+      shares.push_back({Tally(runs_[slot].sampler(), rows[slot], runs_[slot].member().stopping),
+                        plain.empty() ? Moments() : Moments::of(plain[slot]), rows[slot]});
+      shares.back().tally.take(sampled[slot]);
+      if (!source_.keeps_samples) continue;
+      auto saving = lane_.hand_over([=, this] {
+        exchange_.save_samples({step, 0, slot, 0, sampled[slot].size(1)},
+                               sampled[slot].narrow(2, 0, 1));
+      });
+      lane_.wait(saving);
+    }
+    return shares;
   }
 
   Share sample(int64_t step, size_t slot, const SharedRows& rows) {

@@ -217,7 +217,7 @@ void Exchange::gather(int64_t step, const Batch& batch, std::vector<Share>& shar
     const Estimates estimates{gather_samples(shares), gather_plain(shares)};
     if (!model_.group.is_led_here()) return;
     check_finite(model_.settings, estimates, batch.row_ids);
-    finished = make_arrays(model_, batch, estimates, source_.is_scored);
+    finished = make_arrays(model_, batch, part, estimates, source_.is_scored);
     for (Share& share : shares) share.tally.samples() = {};
     for (size_t i = 0; i < finished.size() && !world.is_root(); ++i)
       send(world.all(), 0, finished[i].rows);

@@ -29,6 +29,9 @@ Feed::Feed(const World& world, const RowGroup& group, const Settings& settings,
     dataset.emplace(settings, ModelInputs::of(*first_member), caller.sources);
     if (!settings.cases.are_cases)
       own_examples = dataset->read(0, {0, std::min(kExampleRows, dataset->main().n_rows())});
+    if (world.is_root() && !settings.data.texts.empty())
+      names.texts = std::make_shared<TextRecords>(settings.data.texts, caller.sources,
+                                                  dataset->main().n_file_rows());
     own = describe_rows(*dataset, *first_member);
   });
   const Json first = broadcast_json(world, own);
@@ -45,12 +48,15 @@ Feed::Feed(const World& world, const RowGroup& group, const Settings& settings,
 void Feed::prepare(const World& world, const Settings& settings, const Task& task) {
   world.together([&] {
     if (!dataset) return;
-    names = {read_class_names(settings.task),
-             std::bind_front(&Inputs::row_names, &dataset->main())};
+    names.classes = read_class_names(settings.task);
+    names.rows = std::bind_front(&Inputs::row_names, &dataset->main());
     // An input's folders are its classes only if they are its labels too.
     if (names.classes.empty() && std::filesystem::is_directory(settings.data.labels))
       names.classes = dataset->main().class_names();
     if (settings.cases.are_cases) return;
+    if (const Source* targets = dataset->main().targets())
+      for_each_chunk(*targets,
+                     [&](Range rows) { task.check_targets(targets->read(rows), rows.begin); });
     task.check_rows(dataset->main().n_rows());
     dataset->check_labels(std::bind_front(&Task::check_labels, &task));
     for (const std::string& spec : settings.augment.transforms) {

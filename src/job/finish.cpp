@@ -41,19 +41,39 @@ void add_members(Arrays& pooled, const Task& task, const Batch& batch, const Est
   }
 }
 
+at::Tensor largest_errors(const Task& task, const at::Tensor& errors, const at::Tensor& padding) {
+  at::Tensor judged = errors.narrow(1, 0, task.n_judged());
+  if (padding.defined()) {
+    judged = judged.clone();
+    const int64_t n_first = c10::multiply_integers(task.samples()[0].second);
+    judged.narrow(1, 0, n_first)
+        .unflatten(1, {padding.size(1), -1})
+        .masked_fill_(padding.unsqueeze(2), 0);
+  }
+  return judged.amax(1).to(at::kFloat);
+}
+
+void blank_padding(Arrays& arrays, const at::Tensor& padding) {
+  for (auto& [name, rows] : arrays) {
+    if (rows.dim() > 1)
+      rows = rows.masked_fill(along_tokens(padding, rows), name == "prediction" ? -1 : 0);
+  }
+}
+
 }  // namespace
 
-Arrays make_arrays(const CompiledModel& model, const Batch& batch, const Estimates& estimates,
-                   bool is_scored) {
+Arrays make_arrays(const CompiledModel& model, const Batch& batch, int64_t part,
+                   const Estimates& estimates, bool is_scored) {
   const Task& task = model.part_task();
   const Estimate all = Estimate::pooled(estimates.sampled);
   Arrays arrays = task.finish(all, batch);
   if (estimates.sampled.size() > 1)
     add_members(arrays, task, batch, estimates, all.n_samples, is_scored);
-  if (std::ranges::count(arrays, "standard_error", &Array::name) == 0) {
-    arrays.push_back(
-        {"standard_error", all.error.narrow(1, 0, task.n_judged()).amax(1).to(at::kFloat)});
-  }
+  const at::Tensor padding = model.parts().of(batch.padding, part);
+  if (padding.defined() && task.blank_output()) blank_padding(arrays, padding);
+  if (padding.defined()) arrays.push_back({"padding", padding.contiguous()});
+  if (std::ranges::count(arrays, "standard_error", &Array::name) == 0)
+    arrays.push_back({"standard_error", largest_errors(task, all.error, padding)});
   if (model.stopping().tolerance) arrays.push_back({"n_samples", all.n_samples.to(at::kLong)});
   arrays.push_back({"rows", batch.row_ids});
   if (batch.labels.defined()) arrays.push_back({"labels", batch.labels});

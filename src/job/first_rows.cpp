@@ -26,8 +26,7 @@ std::string audit_first_rows(const Member& member, const Batch& rows, const Prec
   Sampler sampler(plan, *member.part_task, options);
   try {
     sampler.run_sampled({sampler.run_shared(first.inputs), first.row_ids, first.labels,
-                         options.tiling.trims ? plan.trimming->lengths(first.inputs) : at::Tensor(),
-                         at::arange(n_rows), tap},
+                         member.lengths_of(first), at::arange(n_rows), tap},
                         drawn);
   } catch (const InputError& error) {
     if (plan.rewrites == Rewrites::kNone) throw;

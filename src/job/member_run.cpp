@@ -84,7 +84,7 @@ MemberRun::Arrival MemberRun::receive(int64_t step, Range positions, const Batch
   if (positions.empty()) return {};
   Arrival arrival{member_.own_view(batch)};
   const Tensors& inputs = arrival.batch.inputs;
-  if (member_.sampling.tiling.trims) arrival.lengths = member_.plan.trimming->lengths(inputs);
+  arrival.lengths = member_.lengths_of(arrival.batch);
   if (model_.settings.no_audit) return arrival;
   const auto timed = notes_.times.measure(Phase::kAudit);
   arrival.audited = trail_.choose(step, positions, inputs, arrival.lengths);

@@ -65,27 +65,33 @@ void Recorder::write_array(const std::string& name, int64_t first_row, Range tok
   }
 }
 
-// The columns of a row with tokens are means over them.
+// The columns of a row with tokens are means over those that count.
 at::Tensor Recorder::add_part(const std::string& name, int64_t first_row, int64_t part,
-                              const at::Tensor& values) {
+                              const at::Tensor& values, const at::Tensor& n_counted) {
   const Parts& parts = model_->parts();
   at::Tensor& held = so_far_[{name, first_row}];
+  at::Tensor result;
   if (name.find(kColumnPrefix) != std::string::npos) {
-    const at::Tensor share = values * parts.own_tokens(part).size() / parts.n_tokens;
-    held = part == 0 ? share : held + share;
+    const at::Tensor sums = at::stack({values * n_counted, n_counted});
+    held = part == 0 ? sums : held + sums;
+    result = (held[0] / held[1].clamp_min(1)).to(values.scalar_type());
   } else {
     held = part == 0 ? values : at::maximum(held, values);
+    result = held;
   }
-  return part + 1 < parts.size() ? held : so_far_.extract({name, first_row}).mapped();
+  if (part + 1 == parts.size()) so_far_.erase({name, first_row});
+  return result;
 }
 
 void Recorder::write_rows(Range rows, int64_t part, Arrays arrays) {
   // A thread's share must be worth waking it for.
   constexpr size_t kLeastHandedBytes = 1 << 18;
   const Parts& parts = model_->parts();
+  at::Tensor n_counted = at::full({rows.size()}, parts.own_tokens(part).size(), at::kDouble);
   for (auto& [name, values] : arrays) {
-    if (parts.divides_rows() && is_by_token(name))
-      values = values.slice(1, parts.own_tokens(part).begin - parts.first_token(part));
+    if (!parts.divides_rows() || !is_by_token(name)) continue;
+    values = values.slice(1, parts.own_tokens(part).begin - parts.first_token(part));
+    if (name == "padding") n_counted -= values.sum(1);
   }
   if (!files_.stored_columns().empty()) {
     for (const Column& column : columns_from(model_->part_task(), arrays, set_))
@@ -96,7 +102,8 @@ void Recorder::write_rows(Range rows, int64_t part, Arrays arrays) {
     const std::string name = set_.prefix + array;
     if (!files_.writes(name)) continue;
     const Range tokens = is_by_token(array) ? parts.own_tokens(part) : Range();
-    if (parts.divides_rows() && tokens.empty()) values = add_part(name, rows.begin, part, values);
+    if (parts.divides_rows() && tokens.empty())
+      values = add_part(name, rows.begin, part, values, n_counted);
     const auto write =
         std::bind_front(&Recorder::write_array, this, name, rows.begin, tokens, values);
     if (values.nbytes() < kLeastHandedBytes) {

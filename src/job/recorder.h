@@ -45,7 +45,7 @@ class Recorder final : public Sink {
                    const at::Tensor& values);
   /// What a row has of an array that is not by token, with this part.
   at::Tensor add_part(const std::string& name, int64_t first_row, int64_t part,
-                      const at::Tensor& values);
+                      const at::Tensor& values, const at::Tensor& n_counted);
 
   Folder& folder_;
   const Identity& identity_;

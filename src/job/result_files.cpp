@@ -20,7 +20,7 @@ Arrays example_arrays(const CompiledModel& model, const Feed& feed) {
   const bool is_scored = source_for(model, feed, 0, {}).is_scored;
   Estimates estimates{std::vector(model.grid.n_members, Estimate::of(moments)), {}};
   if (is_scored && model.has_plain_pass()) estimates.plain = estimates.sampled;
-  return make_arrays(model, row, estimates, is_scored);
+  return make_arrays(model, model.members[0].own_view(row), 0, estimates, is_scored);
 }
 
 bool is_for_other_metrics(const std::string& array) {
@@ -159,6 +159,8 @@ void ResultFiles::add_last_files(const CompiledModel& model, const Arrays& examp
   } else {
     passing_.insert("predictions.csv");
   }
+  if (!settings_.data.texts.empty() && !model.task().word_table().empty())
+    others.push_back(model.task().word_table());
   if (settings_.task.most_uncertain > 0) others.emplace_back("most_uncertain.csv");
   names_.insert(names_.end(), others.begin(), others.end());
   names_.insert(names_.end(), {"summary.json", "report.html", kThumbnails + ".npy"});

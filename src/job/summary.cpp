@@ -204,7 +204,11 @@ void publish_results(const FinishedRun& run, Folder& folder, const Console& cons
   // A task whose predictions are not its rows replaces the table, and lists its own uncertain ones.
   if (keeps("predictions.csv"))
     write_table(store.folder() / "predictions.csv", model.task(), main, run.feed.names);
+  if (run.feed.names.texts && !model.task().word_table().empty())
+    write_word_table(store.folder() / model.task().word_table(), model.task(), main,
+                     run.feed.names);
   summary.update(score_results(model.task(), main));
+  if (!run.feed.names.classes.empty()) summary["class_names"] = run.feed.names.classes;
   if (!summary.contains("most_uncertain")) list_uncertain_rows(run, main, summary);
   summary.update({{"settings", settings_json(model.settings, Option::Scope::kOwn)},
                   {"versions", describe_versions()}});

@@ -32,8 +32,7 @@ WindowRun::~WindowRun() {
 
 at::Tensor WindowRun::draw(const Turn& turn, const Batch& windows, Range positions) {
   const bool is_plain = turn.samples.empty();
-  const at::Tensor lengths =
-      member_.sampling.tiling.trims ? member_.plan.trimming->lengths(windows.inputs) : at::Tensor();
+  const at::Tensor lengths = member_.lengths_of(windows);
   AuditTrail::Choice audited;
   if (!is_plain && !model_.settings.no_audit) {
     trail_.narrow_to(turn.samples);

@@ -12,7 +12,8 @@ namespace {
 
 void check_task_settings(const Settings& settings) {
   const TaskSettings& task = settings.task;
-  const bool has_classes = task.name == "classification" || task.name == "segmentation";
+  const bool has_classes =
+      task.name == "classification" || task.name == "segmentation" || task.name == "tagging";
   if (task.multi_label && !has_classes) refuse("--multi-label is not for --task {}", task.name);
   if (!task.class_names.empty() && !task.class_name_list.empty())
     refuse("give either --class-names or --class-name, not both");
@@ -43,6 +44,21 @@ void check_data_settings(const Settings& settings) {
         "--task qa takes no --rows, --most-uncertain, --calibration-input or --ood-input: its rows "
         "are windows, not questions");
   }
+}
+
+void check_likelihood_settings(Settings& settings) {
+  if ((settings.task.name == "likelihood") == settings.data.targets.empty())
+    refuse("--task likelihood and --targets go together");
+  if (settings.task.name != "likelihood") return;
+  if (settings.tolerance || settings.split == "samples" || !settings.calibration.inputs.empty() ||
+      !settings.ood.inputs.empty() || !settings.augment.transforms.empty()) {
+    refuse(
+        "--task likelihood takes no --tolerance, --split samples, --calibration-input, --ood-input "
+        "or --augment");
+  }
+  // A token's entropy needs the mean of all samples over the vocabulary, which is too large to
+  // send.
+  settings.split = "rows";
 }
 
 void check_volume_values(const ReadSettings& reading) {
@@ -133,6 +149,7 @@ void check_settings(Settings& settings) {
   if (settings.out.empty()) refuse("--out is needed");
   if (settings.overwrite && settings.resume)
     refuse("give either --overwrite or --resume, not both");
+  check_likelihood_settings(settings);
   check_sampling_settings(settings);
   check_task_settings(settings);
   check_selection_settings(settings);

@@ -121,6 +121,9 @@ Section task_options(Settings& s) {
       {"ood-input", kRanks, inputs(s.ood.inputs), "An out-of-distribution set, for AUROC, AUPR and FPR95"},
       {"class-names", kOwn, path(task.class_names), "One name on each line"},
       {"class-name", kOwn, texts(task.class_name_list, "NAME"), "In place of that file. Repeats"},
+      {"padding", kResults, text(task.padding, "INPUT=VALUE"), "What marks the tokens that count nowhere, as in attention_mask=0; or none (the model shows it)"},
+      {"targets", kRanks, path(s.data.targets, "PATH"), "For likelihood: the token that each place's output is to predict, or a negative number"},
+      {"texts", kOwn, path(s.data.texts), "For the tables and the report: the texts.jsonl of python -m dropcast.text"},
       {"questions", kOwn, path(task.questions), "For qa: the questions.json of python -m dropcast.qa"},
   }};
 }

@@ -118,6 +118,7 @@ Analysis conclude(const Finding& found) {
   analysis.has_half_precision = std::ranges::any_of(canonical.nodes, [&](const Node& node) {
     return at::isReducedFloatingType(canonical.type(node).dtype);
   });
+  analysis.head = reading.head;
   analysis.mode = reading.mode;
   analysis.kept_in_eval = reading.kept_in_eval;
   analysis.frozen_norms = list_frozen_norms(reading.plain);
@@ -204,6 +205,13 @@ Analysis analyse(const ModelFile& file, const Tensors& examples, const ModelRequ
   const at::NoTF32Guard true_float32;
   Analysis analysis = Analyser(file, examples, request).analyse();
   check_against_evaluation(file, examples, analysis.reference_rows);
+  analysis.head.prepare();
+  std::vector<std::string> names;
+  for (size_t i = 0; i < examples.size(); ++i) {
+    if (examples[i].defined()) names.push_back(file.inputs()[i].name);
+  }
+  analysis.tokens = find_padding(analysis.graph, analysis.runs_alone.empty(), names,
+                                 analysis.outputs.at(0).row_shape, request.padding);
   return analysis;
 }
 

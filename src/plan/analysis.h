@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "model/frame.h"
+#include "plan/padding.h"
 #include "plan/reading.h"
 
 namespace dropcast {
@@ -36,6 +37,8 @@ struct Analysis {
   SavedMode mode = SavedMode::kTraining;
   std::vector<std::string> frozen_norms;
   std::vector<KeptModule> kept_in_eval;
+  Head head;  ///< If it is cut, all else here is of the model without it.
+  PaddingFinding tokens;
 
   /// Whether turning dropout off gives `eval()`, which it doesn't if there are other draws.
   bool has_plain_pass() const {

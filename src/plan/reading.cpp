@@ -65,7 +65,8 @@ Reading read_model(const ModelFile& file, const Tensors& examples, int64_t n_row
                            rows[0], request.augment, request.undoes_geometry);
   model.graph = normalise(model.graph);
   SitedGraph sited = choose_sites(model, request.sites);
-  const Graph plain = prune(freeze_norms(sited.graph));
+  Graph plain = prune(freeze_norms(sited.graph));
+  const Head head = request.cuts_head ? Head::cut(plain) : Head();
   const SpecialGraph special = specialise(plain, rows);
   Graph canonical = canonicalise(remove_mutation(special), rows[0].device());
   for (Node& node : canonical.nodes) {
@@ -78,7 +79,8 @@ Reading read_model(const ModelFile& file, const Tensors& examples, int64_t n_row
   }
   if (special.reads_data.empty()) canonical = observed("canonicalise", std::move(canonical));
   return {rows,  model.output_names,   find_saved_mode(model), sited.sites,
-          plain, std::move(canonical), special.reads_data,     model.kept_in_eval};
+          plain, std::move(canonical), special.reads_data,     model.kept_in_eval,
+          head};
 }
 
 void check_against_evaluation(const ModelFile& file, const Tensors& examples, int64_t n_rows) {

@@ -4,6 +4,7 @@
 #include "canonical/specialise.h"
 #include "dropcast/settings.h"
 #include "model/model.h"
+#include "plan/head.h"
 #include "sites/choose_sites.h"
 
 namespace dropcast {
@@ -14,6 +15,8 @@ struct ModelRequest {
   std::string output;  ///< Those to keep, with commas between them. Empty for all.
   AugmentSettings augment;
   bool undoes_geometry = false;
+  bool cuts_head = false;
+  std::string padding = "none";  ///< As for `find_padding`.
 };
 
 /// A file's model for one batch size.
@@ -27,6 +30,7 @@ struct Reading {
   Graph canonical;
   std::string reads_data;  ///< As in `SpecialGraph`.
   std::vector<KeptModule> kept_in_eval;
+  Head head;
 
   int64_t n_rows() const { return rows[0].size(0); }
 };

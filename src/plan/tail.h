@@ -14,6 +14,10 @@ struct Parts {
   bool divides_rows() const { return length > 0; }
   int64_t size() const { return divides_rows() ? ceil_div(n_tokens, length) : 1; }
   int64_t first_token(int64_t part) const { return std::min(part * length, n_tokens - length); }
+  /// The part's share of [rows, tokens, ...], which may be undefined.
+  at::Tensor of(const at::Tensor& rows, int64_t part) const {
+    return divides_rows() && rows.defined() ? rows.narrow(1, first_token(part), length) : rows;
+  }
   /// The tokens that no earlier part has.
   Range own_tokens(int64_t part) const { return Range{0, n_tokens}.piece(part, length); }
 };

@@ -49,6 +49,7 @@ std::unique_ptr<Task> task_of(const Json& summary, const ArrayStore& store) {
   settings.task.top_k = given.at("top_k");
   settings.task.coverage = given.at("coverage");
   settings.task.multi_label = summary.value("multi_label", false);
+  settings.task.class_name_list = summary.value("class_names", Json::array());
   if (store.has("log_likelihood")) settings.task.noise_precision = 1;
   Analysis model;
   model.outputs = {{"mean", store["mean"].row_shape().vec()}};

@@ -99,12 +99,19 @@ Tensors Sampler::measure_tile(const SharedRows& rows, const Tile& tile, int64_t 
       rows.part, tile);
   if (trims()) outputs = plan_.trimming->restore(std::move(outputs));
   for (at::Tensor& output : outputs) output = output.unflatten(0, {tile.n_rows, tile.n_samples});
+  Tensors measured = outputs;
+  if (const std::optional<double> blank = measure_.blank_output();
+      blank && rows.padding.defined()) {
+    const at::Tensor padding = plan_.parts.of(rows.padding, rows.part);
+    for (at::Tensor& output : measured)
+      output = output.masked_fill(along_tokens(padding, output, 2), *blank);
+  }
   Tensors results;
   if (n_saved == 0 && plan_.fuses_statistics) {
-    const Moments moments = measure_.moments(outputs, rows.labels);
+    const Moments moments = measure_.moments(measured, rows.labels);
     results = {moments.values, moments.log_sum, {}};
   } else {
-    const Features features = measure_.features(outputs, rows.labels);
+    const Features features = measure_.features(measured, rows.labels);
     const Moments moments = Moments::of(features.values, features.log_density);
     results = {moments.values, moments.log_sum, {}};
     if (n_saved > 0)
@@ -130,13 +137,15 @@ Moments Sampler::run_tile(const SharedRows& rows, const Order& order) {
   if (rows.size() * order.samples.size() > options_.tiling.replayed_items) {
     results = measure(rows, {});
   } else {
-    Tensors inputs{at::full({1}, order.samples.begin, rows.ids.options()), rows.ids, rows.labels};
+    Tensors inputs{at::full({1}, order.samples.begin, rows.ids.options()), rows.ids, rows.labels,
+                   rows.padding};
     inputs.insert(inputs.end(), rows.boundary.begin(), rows.boundary.end());
-    results =
-        replays_.run({order.samples.size(), order.is_plain ? 1 : 0, n_saved, rows.length}, inputs,
-                     tapped.empty() ? kFirstOutput : SIZE_MAX, [&](const Tensors& held) {
-                       return measure({{held.begin() + 3, held.end()}, held[1], held[2]}, held[0]);
-                     });
+    results = replays_.run(
+        {order.samples.size(), order.is_plain ? 1 : 0, n_saved, rows.length}, inputs,
+        tapped.empty() ? kFirstOutput : SIZE_MAX, [&](const Tensors& held) {
+          return measure({{held.begin() + 4, held.end()}, held[1], held[2], {}, {}, {}, held[3]},
+                         held[0]);
+        });
   }
   if (n_saved > 0) order.kept.view(results[2].sizes()).copy_(results[2]);
   for (const int64_t row : tapped) {

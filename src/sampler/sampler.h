@@ -25,6 +25,8 @@ class Measure {
 
   /// `labels` is undefined if the rows have none.
   virtual Features features(const Tensors& outputs, const at::Tensor& labels) const = 0;
+  /// What stands in for the outputs at padding, unless they are to stay.
+  virtual std::optional<double> blank_output() const { return {}; }
   /// Their moments on a GPU, where the samples themselves are not wanted.
   virtual Moments moments(const Tensors& outputs, const at::Tensor& labels) const {
     const Features all = features(outputs, labels);
@@ -47,6 +49,7 @@ struct SharedRows {
   /// With a tap, and on the host: each row's place in it, or -1.
   at::Tensor slots;
   std::shared_ptr<Tap> tap;
+  at::Tensor padding;  ///< As in `Batch`.
   int64_t length = 0;  ///< With trimming, that of `boundary`.
   /// Of the plan's `parts`. The rows are then only ever taken in ranges, and never picked.
   int64_t part = 0;
@@ -60,6 +63,7 @@ struct SharedRows {
             take_rows(lengths, rows),
             take_rows(slots, rows),
             tap,
+            take_rows(padding, rows),
             length,
             part,
             tail_inputs};
@@ -67,15 +71,25 @@ struct SharedRows {
   /// `positions` are on the host.
   SharedRows pick(const at::Tensor& positions) const {
     const at::Tensor there = upload(positions, ids.device());
-    return {pick_rows(boundary, there),
-            pick_rows(ids, there),
-            pick_rows(labels, there),
-            pick_rows(lengths, positions),
-            pick_rows(slots, positions),
-            tap,
-            length};
+    return {pick_rows(boundary, there),  pick_rows(ids, there),
+            pick_rows(labels, there),    pick_rows(lengths, positions),
+            pick_rows(slots, positions), tap,
+            pick_rows(padding, there),   length};
   }
 };
+
+/// For a measure that needs all samples at once: nothing is averaged, and the output is saved.
+inline Features keep_output(const at::Tensor& output) {
+  return {output.new_zeros({output.size(0), output.size(1), 1}, at::kFloat), {}, output};
+}
+
+/// `flags` of [rows, tokens], shaped to go with `values`, which have the tokens along that axis.
+inline at::Tensor along_tokens(const at::Tensor& flags, const at::Tensor& values,
+                               int64_t axis = 1) {
+  Shape shape = with_rows(flags.size(0), Shape(values.dim() - 1, 1));
+  shape[axis] = flags.size(1);
+  return flags.reshape(shape);
+}
 
 struct SamplerOptions {
   at::Device device = at::kCPU;

@@ -46,6 +46,12 @@ void Tally::draw(Range samples, const at::Tensor& kept) {
   }
 }
 
+void Tally::take(const at::Tensor& features) {
+  samples_ = Moments::of(features);
+  if (rule_.tallies_blocks)
+    blocks_ = Moments::of(features.unfold(1, rule_.block, rule_.block).mean(-1));
+}
+
 void Tally::draw_block(Range samples, const at::Tensor& kept) {
   const at::Tensor own =
       kept.defined() && positions_.defined() ? take_rows(kept, {0, rows_.size()}).clone() : kept;

@@ -28,6 +28,9 @@ class Tally {
   /// the samples that a row does not get.
   void draw(Range samples, const at::Tensor& kept = {});
 
+  /// In place of that, for a rule without a tolerance: all samples' [rows, samples, features].
+  void take(const at::Tensor& features);
+
   /// These are for merging with other ranks' tallies, which needs a rule without a tolerance.
   Moments& samples() { return samples_; }
   Moments& blocks() { return blocks_; }

@@ -22,8 +22,7 @@ class Cases final : public Task {
   }
 
   Features features(const Tensors& outputs, const at::Tensor& /*labels*/) const override {
-    const at::Tensor& output = outputs[0];
-    return {output.new_zeros({output.size(0), output.size(1), 1}, at::kFloat), {}, output};
+    return keep_output(outputs[0]);
   }
 
   std::vector<std::pair<std::string, Shape>> samples() const override {

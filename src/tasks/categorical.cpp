@@ -4,6 +4,7 @@
 #include "support/errors.h"
 #include "tasks/class_calibration.h"
 #include "tasks/class_scores.h"
+#include "tasks/entities.h"
 #include "tasks/kinds.h"
 #include "tasks/overlap.h"
 
@@ -19,7 +20,29 @@ class Categorical final : public Task {
       : settings_(std::move(settings)),
         classes_(settings_, model, is_segmentation),
         n_stored_(c10::multiply_integers(classes_.stored_shape())),
-        is_segmentation_(is_segmentation) {}
+        is_segmentation_(is_segmentation),
+        has_padding_(model.tokens.padding.has_value()) {
+    if (is_tagging() && (classes_.unit_shape.size() != 1 || classes_.is_multi_label)) {
+      refuse(
+          "--task tagging takes one class for each token, [rows, tokens, classes], and a row of "
+          "the model's output has the shape {}",
+          shape_text(classes_.output_shape));
+    }
+    if (!model.tokens.suspect.empty()) {
+      refuse(
+          "the model predicts for each token, and its graph does not show which are padding. Say "
+          "what marks them, as "
+          "perhaps --padding {}, or give --padding none",
+          model.tokens.suspect);
+    }
+  }
+
+  bool ignores_padding() const override { return has_padding_; }
+
+  std::optional<double> blank_output() const override {
+    const double even = 1 / static_cast<double>(classes_.n_classes);
+    return classes_.kind == OutputKind::kProbabilities ? even : std::log(even);
+  }
 
   at::Tensor check_labels(const at::Tensor& labels, const at::Tensor& row_ids) const override {
     return classes_.check_labels(labels, row_ids);
@@ -93,8 +116,21 @@ class Categorical final : public Task {
   std::vector<std::string> scored_arrays() const override { return {"mean"}; }
 
   std::vector<std::string> arrays_read(bool is_scored) const override {
-    if (is_scored) return {"may_flip", "mean"};
-    return {"may_flip"};
+    if (is_tagging())
+      return {"may_flip", "padding", "mean", "prediction", "entropy", "mutual_information"};
+    if (is_scored) return {"may_flip", "padding", "mean"};
+    return {"may_flip", "padding"};
+  }
+
+  std::string word_table() const override { return is_tagging() ? "words.csv" : ""; }
+
+  Columns token_columns(const SetArrays& set, Range rows) const override {
+    Columns columns{{"prediction", set.read("prediction", rows), 0, true}};
+    if (set.has("labels")) columns.push_back({"label", set.read("labels", rows), 0, true});
+    columns.push_back({"confidence", set.read("mean", rows).amax(-1), -1});
+    for (const char* name : {"entropy", "mutual_information"})
+      columns.push_back({name, set.read(name, rows), 1});
+    return columns;
   }
 
   std::vector<std::string> calibrated_arrays() const override {
@@ -111,11 +147,12 @@ class Categorical final : public Task {
     } else if (classes_.is_multi_label && !is_segmentation_) {
       add_value_columns(columns, "probability", p.select(-1, 1));
     }
-    columns.push_back({"confidence", row_means(p.amax(-1)), -1});
+    columns.push_back({"confidence", set.row_means(p.amax(-1), rows), -1});
     for (const std::string name :
          {"entropy", "expected_entropy", "mutual_information", "variation_ratio", "margin"}) {
       if (set.has(name)) {
-        columns.push_back({name, row_means(set.read(name, rows)), name == "margin" ? -1 : 1});
+        columns.push_back(
+            {name, set.row_means(set.read(name, rows), rows), name == "margin" ? -1 : 1});
       }
     }
     return columns;
@@ -139,6 +176,8 @@ class Categorical final : public Task {
     } else if (is_segmentation_) {
       scores.add_overlap(result["metrics"]);
     }
+    if (is_tagging())
+      score_entities(set["mean"], labels, read_class_names(settings_), result["metrics"]);
     if (is_segmentation_) score_rows_as_cases(set["mean"], labels).add_to(result);
     return result;
   }
@@ -148,10 +187,15 @@ class Categorical final : public Task {
     summary["output_kind"] = kKinds.at(static_cast<size_t>(classes_.kind));
     summary["multi_label"] = classes_.is_multi_label;
     double n_open = 0;
-    for_each_chunk(main["may_flip"],
-                   [&](Range rows) { n_open += main.read("may_flip", rows).sum().item<double>(); });
-    summary["convergence"]["share_may_flip"] =
-        n_open / static_cast<double>(main.n_rows() * classes_.n_units());
+    double n_units = 0;
+    for_each_chunk(main["may_flip"], [&](Range rows) {
+      const at::Tensor flags = main.read("may_flip", rows);
+      const double share =
+          main.has("padding") ? 1 - main.read("padding", rows).mean(at::kDouble).item<double>() : 1;
+      n_open += flags.sum().item<double>();
+      n_units += std::round(share * static_cast<double>(flags.numel()));
+    });
+    summary["convergence"]["share_may_flip"] = n_open / n_units;
     if (!main.with_prefix(kCalibrationPrefix).has("labels")) return;
     Json& calibration = summary["calibration"];
     calibration["temperature"] = scale_temperature(classes_, main);
@@ -165,6 +209,8 @@ class Categorical final : public Task {
   }
 
  private:
+  bool is_tagging() const { return settings_.name == "tagging"; }
+
   /// Whether any of a unit's probabilities differs between samples. Where none does, the mutual
   /// information is 0, and not the rounding error of a difference.
   at::Tensor spreads(const Estimate& estimate) const {
@@ -228,12 +274,17 @@ class Categorical final : public Task {
   Classes classes_;
   int64_t n_stored_;
   bool is_segmentation_;
+  bool has_padding_;
 };
 
 }  // namespace
 
 std::unique_ptr<Task> make_classification(const TaskSettings& settings, const Analysis& model) {
   return std::make_unique<Categorical>(settings, model, false);
+}
+
+std::unique_ptr<Task> make_tagging(const TaskSettings& settings, const Analysis& model) {
+  return make_classification(settings, model);
 }
 
 std::unique_ptr<Task> make_segmentation(const TaskSettings& settings, const Analysis& model) {

@@ -7,7 +7,8 @@ namespace dropcast {
 using MakeTask = std::unique_ptr<Task>(const TaskSettings&, const Analysis&);
 
 /// For `--task NAME`, a file defines `make_NAME`.
-#define DROPCAST_TASKS(X) X(raw) X(classification) X(regression) X(segmentation) X(qa)
+#define DROPCAST_TASKS(X) \
+  X(raw) X(classification) X(regression) X(segmentation) X(qa) X(tagging) X(likelihood)
 
 #define DROPCAST_DECLARE_TASK(name) MakeTask make_##name;
 DROPCAST_TASKS(DROPCAST_DECLARE_TASK)
@@ -21,16 +22,6 @@ inline const std::string kCaseOverlap = kColumnPrefix + "overlap";
 /// For a model with `added_outputs`.
 std::unique_ptr<Task> make_augmented(std::unique_ptr<Task> inner, const Analysis& model,
                                      bool saves_samples);
-
-/// [rows, ...] as float64 [rows], by the mean over each row.
-inline at::Tensor row_means(const at::Tensor& rows) {
-  const at::Tensor flat = rows.reshape({rows.size(0), -1});
-  if (flat.size(1) <= kValuesAtOnce) return flat.mean(1, false, at::kDouble);
-  at::Tensor sums = at::zeros({flat.size(0)}, at::kDouble);
-  for (const at::Tensor& piece : flat.split(kValuesAtOnce, 1))
-    sums += piece.sum(1, false, at::kDouble);
-  return sums / flat.size(1);
-}
 
 /// Appends `name`, or `name_0`, `name_1`, ..., unless a row has too many values for a table.
 inline void add_value_columns(Columns& columns, const std::string& name, const at::Tensor& rows) {

@@ -66,7 +66,7 @@ class Raw final : public Task {
   Columns columns(const SetArrays& set, Range rows) const override {
     Columns columns;
     add_value_columns(columns, "mean", set.read("mean", rows));
-    columns.push_back({"variance", row_means(set.read("variance", rows)), 1});
+    columns.push_back({"variance", set.row_means(set.read("variance", rows), rows), 1});
     return columns;
   }
 

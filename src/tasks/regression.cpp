@@ -20,7 +20,8 @@ class Regression final : public Task {
       : settings_(std::move(settings)),
         predicts_noise_(settings_.output_kind.starts_with("mean-")),
         shape_(model.outputs[0].row_shape),
-        dtype_(is_scaled() ? at::kDouble : result_dtype(model.outputs[0].dtype)) {
+        dtype_(is_scaled() ? at::kDouble : result_dtype(model.outputs[0].dtype)),
+        has_padding_(model.tokens.padding.has_value()) {
     if (!predicts_noise_ && settings_.output_kind != "auto") {
       refuse("--output-kind {} is not for --task regression", settings_.output_kind);
     }
@@ -31,6 +32,8 @@ class Regression final : public Task {
       only_output(model, "regression");
       if (predicts_noise_) halve_shape();
     }
+    if (has_padding_ && shape_ != model.outputs[0].row_shape)
+      refuse("with padding, the mean and the variance must be two outputs. Return them so");
     const int64_t n_scales = std::ssize(settings_.target_means);
     if (n_scales > 1 && (shape_.empty() || shape_[0] != n_scales)) {
       refuse(
@@ -42,12 +45,12 @@ class Regression final : public Task {
   }
 
   at::Tensor check_labels(const at::Tensor& labels, const at::Tensor& row_ids) const override {
-    at::Tensor values = reshape_labels(labels, shape_).to(at::kDouble);
-    if (const int64_t bad = first_flagged_row(~values.isfinite()); bad >= 0) {
-      refuse("row {} of the labels is NaN or infinite", row_ids[bad].item<int64_t>());
-    }
-    return values;
+    return finite_labels(labels, shape_, row_ids);
   }
+
+  // The labels are NaN there.
+  bool ignores_padding() const override { return has_padding_; }
+  std::optional<double> blank_output() const override { return 1; }
 
   // The means, then with noise its variances, then with labels too their cumulative probabilities.
   Features features(const Tensors& outputs, const at::Tensor& labels) const override {
@@ -62,8 +65,9 @@ class Regression final : public Task {
     if (!labels.defined()) return {at::cat(parts, 2), {}};
     const at::Tensor variance = parts[1].to(at::kDouble);
     const at::Tensor z = (labels.reshape({labels.size(0), 1, -1}) - parts[0]) / variance.sqrt();
-    parts.push_back(at::special_ndtr(z).to(dtype_));
-    return {at::cat(parts, 2), (z.square() + (2 * std::numbers::pi * variance).log()).sum(2) / -2};
+    parts.push_back(at::special_ndtr(z).nan_to_num_().to(dtype_));
+    return {at::cat(parts, 2),
+            (z.square() + (2 * std::numbers::pi * variance).log()).nansum(2) / -2};
   }
 
   std::vector<std::pair<std::string, Shape>> samples() const override {
@@ -108,10 +112,11 @@ class Regression final : public Task {
         deviation * quantile(boost::math::normal(), (1 + settings_.coverage) / 2);
     add_value_columns(columns, "mean", mean);
     if (set.has("labels")) add_value_columns(columns, "label", set.read("labels", rows));
-    columns.push_back({"epistemic_variance", row_means(set.read("variance", rows)), 1});
+    columns.push_back({"epistemic_variance", set.row_means(set.read("variance", rows), rows), 1});
     if (predicts_noise_) {
-      columns.push_back({"aleatoric_variance", row_means(set.read("aleatoric_variance", rows)), 1});
-      columns.push_back({"total_variance", row_means(total_variance(set, rows)), 1});
+      columns.push_back(
+          {"aleatoric_variance", set.row_means(set.read("aleatoric_variance", rows), rows), 1});
+      columns.push_back({"total_variance", set.row_means(total_variance(set, rows), rows), 1});
     }
     add_value_columns(columns, "deviation", deviation);
     add_value_columns(columns, "lower", mean - reach);
@@ -129,19 +134,20 @@ class Regression final : public Task {
                                        at::full({1}, settings_.coverage, at::kDouble)});
     at::Tensor n_inside = at::zeros_like(levels);
     at::Tensor sums = at::zeros({3}, at::kDouble);
+    double n_values = 0;
     for_each_chunk(labels, [&](Range rows) {
       const at::Tensor miss = labels.read(rows) - set.read("mean", rows);
-      sums[0] += miss.square().sum();
-      sums[1] += miss.abs().sum();
+      n_values += (~miss.isnan()).sum().item<double>();
+      sums[0] += miss.square().nansum();
+      sums[1] += miss.abs().nansum();
       if (has_noise()) sums[2] += set.read("log_likelihood", rows).sum();
       if (!has_noise() && !set.has("variance")) return;
       const at::Tensor quantile =
           has_noise() ? set.read("label_quantile", rows).to(at::kDouble)
                       : at::special_ndtr((miss / set.read("variance", rows).sqrt()).nan_to_num());
-      const at::Tensor width = (2 * quantile - 1).abs();
+      const at::Tensor width = (2 * quantile - 1).abs().masked_fill(miss.isnan(), INFINITY);
       for (int64_t i = 0; i <= kLevels; ++i) n_inside[i] += (width <= levels[i]).sum();
     });
-    const auto n_values = static_cast<double>(c10::multiply_integers(labels.shape()));
     Json metrics = {{"rmse", std::sqrt(sums[0].item<double>() / n_values)},
                     {"mae", sums[1].item<double>() / n_values}};
     Json curves = Json::object();
@@ -253,6 +259,7 @@ class Regression final : public Task {
   bool predicts_noise_;
   Shape shape_;
   at::ScalarType dtype_;
+  bool has_padding_;
 };
 
 }  // namespace

@@ -35,6 +35,18 @@ std::unique_ptr<Task> make_task(const Settings& settings, const Analysis& model)
                    settings.save_samples || compares_samples(settings) || settings.task.fits_noise);
 }
 
+at::Tensor SetArrays::row_means(const at::Tensor& values, Range rows) const {
+  const at::Tensor padding = has("padding") ? read("padding", rows) : at::Tensor();
+  const at::Tensor flat =
+      (padding.defined() ? values.masked_fill(along_tokens(padding, values), 0) : values)
+          .reshape({rows.size(), -1});
+  at::Tensor sums = at::zeros({rows.size()}, at::kDouble);
+  for (const at::Tensor& piece : flat.split(kValuesAtOnce, 1))
+    sums += piece.sum(1, false, at::kDouble);
+  if (!padding.defined()) return sums / flat.size(1);
+  return sums / ((~padding).sum(1).clamp_min(1) * (flat.size(1) / padding.size(1)));
+}
+
 bool compares_samples(const Settings& settings) {
   return settings.task.rank_by == "batch_bald" || !settings.target.inputs.empty();
 }
@@ -68,6 +80,13 @@ at::Tensor reshape_labels(const at::Tensor& labels, const Shape& shape) {
            shape_text(labels.sizes().slice(1)), shape.empty() ? "one number" : shape_text(shape));
   }
   return labels.reshape(with_rows(labels.size(0), shape));
+}
+
+at::Tensor finite_labels(const at::Tensor& labels, const Shape& shape, const at::Tensor& row_ids) {
+  at::Tensor values = reshape_labels(labels, shape).to(at::kDouble);
+  if (const int64_t bad = first_flagged_row(~values.isfinite()); bad >= 0)
+    refuse("row {} of the labels is NaN or infinite", row_ids[bad].item<int64_t>());
+  return values;
 }
 
 at::ScalarType result_dtype(at::ScalarType dtype) {

@@ -59,6 +59,8 @@ struct SetArrays {
   at::Tensor read(const std::string& name, Range rows) const { return (*this)[name].read(rows); }
   SetArrays with_prefix(const std::string& other) const { return {store, other, stored_columns}; }
   int64_t n_rows() const { return (*this)["rows"].n_rows(); }
+  /// float64 [rows]: the mean over each of those rows' values, bar its padding.
+  at::Tensor row_means(const at::Tensor& values, Range rows) const;
   /// Visits all rows in ranges whose columns take bounded memory.
   void for_each_chunk(const std::function<void(Range)>& visit) const {
     dropcast::for_each_chunk((*this)[stored_columns.empty() && has("mean") ? "mean" : "rows"],
@@ -82,6 +84,11 @@ class Task : public Measure {
   virtual void check_rows(int64_t /*n_rows*/) const {}
   /// As a `LabelCheck`.
   virtual at::Tensor check_labels(const at::Tensor& labels, const at::Tensor& row_ids) const = 0;
+
+  /// Of a likelihood's vocabulary.
+  virtual int64_t n_words() const { return 0; }
+  /// Refuses some rows of a likelihood's targets.
+  virtual void check_targets(const at::Tensor& /*targets*/, int64_t /*first_row*/) const {}
 
   /// The name and row shape of each array that `--save-samples` writes. They are the first
   /// features.
@@ -109,6 +116,9 @@ class Task : public Measure {
   virtual std::vector<std::string> other_files() const { return {}; }
 
   virtual Columns columns(const SetArrays& set, Range rows) const = 0;
+  /// For a table of words: its file, and columns of [rows, tokens].
+  virtual std::string word_table() const { return {}; }
+  virtual Columns token_columns(const SetArrays& /*set*/, Range /*rows*/) const { return {}; }
   /// The columns that score uncertainty. The first ranks rows by default.
   virtual std::vector<std::string> scores() const = 0;
   /// "metrics", and "curves" for the report.
@@ -134,6 +144,9 @@ const ModelOutput& only_output(const Analysis& model, const std::string& task);
 
 /// `labels` as [rows, *shape], which they may differ from by axes of size 1 alone.
 at::Tensor reshape_labels(const at::Tensor& labels, const Shape& shape);
+
+/// The same as float64. Refuses any that is not finite.
+at::Tensor finite_labels(const at::Tensor& labels, const Shape& shape, const at::Tensor& row_ids);
 
 /// float32, unless the values need more.
 at::ScalarType result_dtype(at::ScalarType dtype);
