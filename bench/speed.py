@@ -2,19 +2,21 @@
 
 import argparse
 import functools
+import math
 import warnings
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import dropcast
 from peers import PEERS, Sampler
+from plain import plain_seconds
 from timing import best_seconds, print_header, print_row, run, seconds_per_row
-from workloads import CACHE, WORKLOADS, Split, Workload, encoder, load
+from workloads import CACHE, WORKLOADS, Split, Workload, load
 
-# These leave attention's dropout off, and so do less.
-TRANSFORMER_BLIND = ("one batch", "Baal")
+# These leave the dropout inside attention and between recurrent layers off, and so do less.
+BLIND = ("one batch", "Baal")
 
 
 def statistics(sampler: Sampler, workload: Workload, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,7 +50,9 @@ def time_peers(model: Split, workload: Workload, rows: Tensor) -> dict[str, floa
     best: dict[str, float] = {}
     for name, make in reversed(PEERS.items()):
         sampler = make(model, workload.n_samples)
-        if name in TRANSFORMER_BLIND and workload.build is encoder:
+        if name in BLIND and any(isinstance(x, nn.MultiheadAttention | nn.LSTM) for x in model.modules()):
+            continue
+        if name == "vmap" and any(isinstance(x, nn.RNNBase) for x in model.modules()):  # It fails.
             continue
         sizes = workload.batch_sizes
         if rows.is_cuda and workload.batch_rows is None:
@@ -115,6 +119,8 @@ def main() -> None:
             *PEERS,
             "dropcast",
             "ratio",
+            "M plain passes",
+            "ratio",
             f"floor at {speed / 1e9:.0f} GFLOP/s",
         )
         for name in options.names:
@@ -136,7 +142,9 @@ def main() -> None:
             )
             times = [1e3 * peers[peer] if peer in peers else "" for peer in PEERS]
             ratio = f"**{min(peers.values()) / ours:.1f}x**" if peers else ""
-            print_row([name, *times, 1e3 * ours, ratio, 1e3 * flops / speed])
+            sizes = [1, 8, 64, 1024][: 2 + (flops < 1e10) + (flops < 1e8)]
+            plain = workload.n_samples * plain_seconds(model, rows, sizes) if device == "cpu" else math.nan
+            print_row([name, *times, 1e3 * ours, ratio, 1e3 * plain, plain / ours, 1e3 * flops / speed])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The timed models. Those on Fashion-MNIST (Xiao, Rasul and Vollgraf, 2017) are trained."""
 
+import functools
 import gzip
 import os
 from collections.abc import Callable
@@ -9,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from kinds import KINDS
 
 CACHE = Path(__file__).resolve().parents[1] / "build-bench"
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
@@ -248,6 +251,10 @@ WORKLOADS |= {
         (3, 48, 48),
         batch_sizes=(2, 16),
     ),
+}
+WORKLOADS |= {
+    name: Workload(functools.partial(lambda layers: Chain(*layers()), layers), 32, shape, batch_sizes=(1, 4, 16))
+    for name, (layers, shape) in KINDS.items()
 }
 # DistilBERT's layers on 192 tokens, for a host that can't fetch the real model.
 WORKLOADS["encoder"] = Workload(encoder, 8, (192, 768), "regression", (1, 2))

@@ -33,6 +33,9 @@ struct Length {
 struct Knowledge {
   Bounds all;
   std::vector<Length> lengths;
+  /// If the last two axes are as long as the rows, as in attention that is written out: its `tail`
+  /// is of the elements above the diagonal, and its `last` of those on it.
+  std::optional<Length> future;
 };
 
 class Trimmer {
@@ -87,6 +90,39 @@ class Trimmer {
     return weight.defined() ? Bounds::of(weight) : known_[value].all;
   }
 
+  bool is_square(const Type& type) const {
+    return type.rank() >= 2 && type.shape.end()[-1] == trimming_.full_length &&
+           type.shape.end()[-2] == trimming_.full_length;
+  }
+
+  Length future_of(ValueId value) const {
+    const at::Tensor weight = weight_of(source_, Operand::of(value));
+    if (!weight.defined() || !is_square(source_.types[value]))
+      return known_[value].future.value_or(Length{{}, bounds_of(value), bounds_of(value)});
+    const at::Tensor is_later =
+        weight.new_ones({weight.size(-1), weight.size(-1)}, at::kBool).triu(1);
+    return {{}, Bounds::of(weight.masked_select(is_later)), Bounds::of(weight.diagonal(0, -2, -1))};
+  }
+
+  void follow_future(const Node& node) {
+    if (family_of(node) != Family::kPointwise || !is_square(source_.type(node))) return;
+    const std::vector<Length> inputs =
+        collect(node.inputs(), [&](ValueId value) { return future_of(value); });
+    known_[node.output()].future = {{},
+                                    combine(node, collect(inputs, &Length::tail)),
+                                    combine(node, collect(inputs, &Length::last))};
+  }
+
+  /// If `axis` is the last of two that are both cut, what is known of the places that each line
+  /// has after its own. Those that are cut off are among them.
+  std::optional<Length> future_along(ValueId value, std::optional<int64_t> axis) const {
+    const Type& type = graph_.types[value];
+    const bool is_cut = axis == type.rank() - 1 && is_square(type) &&
+                        is_whole_axis(type, type.rank() - 2) &&
+                        is_whole_axis(type, type.rank() - 1);
+    return is_cut ? known_[value].future : std::nullopt;
+  }
+
   bool is_whole_axis(const Type& type, int64_t axis) const {
     return type.length_on(axis) != nullptr && type.shape[axis] == trimming_.full_length &&
            !(type.rows && type.rows->axis == axis);
@@ -102,6 +138,7 @@ class Trimmer {
         combine(node, is_layer ? std::vector{known_[inputs[0]].all}
                                : collect(inputs, [&](ValueId value) { return bounds_of(value); }));
     for (const ValueId value : node.outputs) known_[value].all = all;
+    follow_future(node);
     Node trimmed = node;
     if (has_length && !(node.is("reshape") ? follow(node) : follow_labels(trimmed))) return false;
     if (node.is_any({"reshape", "expand"}))
@@ -172,8 +209,15 @@ class Trimmer {
       trimming_.least_length = std::max(trimming_.least_length, node.arg("end").constant.toInt());
       return 2 * trimming_.least_length <= trimming_.full_length;
     }
+    const bool is_softmax = node.is_any({"softmax", "_safe_softmax"});
+    const std::optional<Length> future = future_along(node.args[0].value, length.layout.axis);
+    if (is_softmax && !length.is_hidden() && future && future->is_hidden()) {
+      add_length(node.output(), {length.layout});
+      known_[node.output()].future = {{}, Bounds::exactly(0)};
+      return true;
+    }
     has_used_marker_ = true;
-    if (node.is_any({"softmax", "_safe_softmax"})) {
+    if (is_softmax) {
       add_length(node.output(), {length.layout, Bounds::exactly(0)});
       return length.is_hidden();
     }
@@ -183,8 +227,11 @@ class Trimmer {
 
   /// Whether the padding adds nothing to a product or to attention, which sum over the label.
   bool sums_nothing(const Node& node, const Signature& signature, int label) {
-    has_used_marker_ = true;
     const std::vector<ValueId> inputs = node.inputs();
+    const std::optional<Length> future =
+        future_along(inputs[0], find_label(signature.inputs[0], label));
+    if (node.is("matmul") && future && future->tail.is_zero()) return true;
+    has_used_marker_ = true;
     const auto length_of = [&](size_t i) {
       return length_on(inputs[i], find_label(signature.inputs[i], label));
     };

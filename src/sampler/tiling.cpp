@@ -35,8 +35,9 @@ bool should_divide(const Plan& plan, const Workload& work) {
 int64_t rows_per_step(const Plan& plan, const Workload& work, int n_dividing,
                       bool sorts_by_length) {
   const bool is_gpu = work.gpu_bytes > 0;
-  const int64_t row_bytes =
-      work.input_row_bytes + plan.shared_cost.output_bytes + 16 * work.n_features;
+  // Trimmed rows go through the shared part tile by tile.
+  const int64_t boundary_bytes = sorts_by_length ? 0 : plan.shared_cost.output_bytes;
+  const int64_t row_bytes = work.input_row_bytes + boundary_bytes + 16 * work.n_features;
   const double row_flops = plan.shared_cost.flops / n_dividing +
                            plan.sampled_cost.flops * static_cast<double>(work.n_samples);
   // Several batches are in flight, so they stay small, unless large rows need more to fill a run.
