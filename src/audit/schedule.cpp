@@ -120,7 +120,7 @@ AuditTrail::Choice AuditTrail::choose(int64_t step, Range positions, const Tenso
   const auto consider = [&](Extreme extreme, const at::Tensor& measures) {
     const auto row = measures.argmax().item<int64_t>();
     const auto measure = measures[row].item<double>();
-    if (records_.contains(extreme) && measure <= records_[extreme]) return;
+    if (records_.contains(extreme) && measure <= least_gain_ * records_[extreme]) return;
     records_[extreme] = measure;
     choice.keys.emplace_back(row, extreme);
   };
@@ -137,6 +137,11 @@ AuditTrail::Choice AuditTrail::choose(int64_t step, Range positions, const Tenso
   for (int64_t slot = 0; slot < std::ssize(choice.keys); ++slot)
     choice.slots[choice.keys[slot].first] = slot;
   return choice;
+}
+
+void AuditTrail::start_after(const Tensors& checked) {
+  records_[kLargest] = magnitudes(checked).max().item<double>();
+  least_gain_ = 2;
 }
 
 void AuditTrail::hold(const Choice& choice, const Tensors& inputs, const at::Tensor& row_ids) {

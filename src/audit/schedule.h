@@ -63,6 +63,9 @@ class AuditTrail {
   std::string check(Auditor& auditor);
 
   const AuditSchedule& schedule() const { return schedule_; }
+  /// For rows that take long to check: these count as checked, and a row is only the largest if it
+  /// is twice as large as any so far.
+  void start_after(const Tensors& checked);
   /// The rows that follow get only these samples. Nothing may be held.
   void narrow_to(Range samples) { schedule_.samples = samples; }
 
@@ -73,6 +76,7 @@ class AuditTrail {
   std::map<int64_t, double> records_;
   std::map<int64_t, Evidence> held_;
   int64_t held_sample_ = 0;
+  double least_gain_ = 1;
 };
 
 }  // namespace dropcast

@@ -133,7 +133,8 @@ Sweeper::Sweeper(const CompiledModel& model, at::Tensor example, int64_t n_windo
     refuse("the model makes {} of a window of {}, and must keep its size", shape_text(output),
            shape_text(example_.sizes().slice(1)));
   }
-  for (const Member& member : model.members) runs_.emplace_back(model, member, n_windows, notes);
+  for (const Member& member : model.members)
+    runs_.emplace_back(model, member, example_, n_windows, notes);
 }
 
 int64_t Sweeper::samples_at_once(const Windows& windows) const {

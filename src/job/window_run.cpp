@@ -14,8 +14,8 @@ AuditSchedule schedule_windows(const CompiledModel& model, const Member& member,
 
 }  // namespace
 
-WindowRun::WindowRun(const CompiledModel& model, const Member& member, int64_t n_windows,
-                     Notes& notes)
+WindowRun::WindowRun(const CompiledModel& model, const Member& member, const at::Tensor& example,
+                     int64_t n_windows, Notes& notes)
     : model_(model),
       member_(member),
       notes_(notes),
@@ -23,7 +23,9 @@ WindowRun::WindowRun(const CompiledModel& model, const Member& member, int64_t n
       auditor_(member.make_auditor()),
       trail_(schedule_windows(model, member, n_windows)),
       gauged_(schedule_rounding(*member.analysis, n_windows, model.settings.samples,
-                                !model.cluster.device().is_cpu())) {}
+                                !model.cluster.device().is_cpu())) {
+  trail_.start_after({example});
+}
 
 WindowRun::~WindowRun() {
   notes_.n_replayed_tiles += sampler_.n_replayed_tiles();

@@ -10,7 +10,8 @@ class WindowRun {
  public:
   /// `n_windows` is about how many the job has, to space the audit. All references must outlive
   /// this.
-  WindowRun(const CompiledModel& model, const Member& member, int64_t n_windows, Notes& notes);
+  WindowRun(const CompiledModel& model, const Member& member, const at::Tensor& example,
+            int64_t n_windows, Notes& notes);
   WindowRun(const WindowRun&) = delete;
   WindowRun& operator=(const WindowRun&) = delete;
   ~WindowRun();
@@ -31,7 +32,8 @@ class WindowRun {
   Auditor auditor_;
   AuditTrail trail_;
   AuditSchedule gauged_;
-  int64_t n_drawn_ = 0;  ///< Windows, once for each turn.
+  int64_t n_drawn_ =
+      1;  ///< Windows, once for each turn, and the example that planning has checked.
   std::string fault_;
 };
 

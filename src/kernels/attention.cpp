@@ -37,9 +37,8 @@ struct Attention {
         is_causal(args[kIsCausal].toBool()) {
     // PyTorch's kernels accumulate in float32 too.
     const auto dtype = at::promote_types(query.scalar_type(), at::kFloat);
-    query = query.to(dtype) * (args[kScale].isNone()
-                                   ? 1 / std::sqrt(static_cast<double>(query.size(-1)))
-                                   : args[kScale].toScalar().toDouble());
+    scale = args[kScale].isNone() ? 1 / std::sqrt(static_cast<double>(query.size(-1)))
+                                  : args[kScale].toScalar().toDouble();
     batch = batch_axes(query).vec();
     for (at::Tensor* tensor : {&key, &value}) {
       // With grouped heads, each head of the keys and values serves several heads of the queries.
@@ -69,29 +68,76 @@ struct Attention {
   at::Tensor query, key, value;
   at::Tensor bias;  ///< What is added to the scores. It broadcasts, and may be undefined.
   bool is_causal;
+  double scale = 1;
+  float blind_result = 0;
   Shape batch;
 };
+
+/// A tensor's matrices, where they lie.
+struct StridedMatrices {
+  explicit StridedMatrices(const at::Tensor& given)
+      : tensor(given.stride(-1) == 1 ? given : given.contiguous()) {
+    for (int64_t axis = 0; axis < tensor.dim() - 2; ++axis) {
+      Shape more;
+      more.reserve(offsets.size() * tensor.size(axis));
+      for (const int64_t offset : offsets) {
+        for (int64_t i = 0; i < tensor.size(axis); ++i)
+          more.push_back(offset + i * tensor.stride(axis));
+      }
+      offsets = std::move(more);
+    }
+  }
+
+  VectorAttention::Matrices view() const {
+    return {tensor.data_ptr<float>(), offsets.data(), tensor.stride(-2)};
+  }
+
+  at::Tensor tensor;
+  Shape offsets = {0};
+};
+
+at::Tensor transpose_keys(const Attention& given) {
+  const StridedMatrices keys(given.key);
+  const int64_t n_keys = given.key.size(-2);
+  const int64_t width = given.key.size(-1);
+  const int64_t stride = round_up(n_keys, 16);
+  at::Tensor result = at::empty({std::ssize(keys.offsets), width, stride});
+  at::parallel_for(0, result.size(0), ceil_div(1 << 16, width * stride),
+                   [&](int64_t begin, int64_t end) {
+                     for (int64_t matrix = begin; matrix < end; ++matrix)
+                       transpose_scaled(keys.view().line(matrix, 0), keys.tensor.stride(-2), n_keys,
+                                        width, static_cast<float>(given.scale),
+                                        result.data_ptr<float>() + matrix * width * stride);
+                   });
+  return result;
+}
 
 at::Tensor attend_on_cpu(const Attention& given, const Stream& stream, const Drop& drop,
                          const Tile& tile) {
   const int64_t n_queries = given.query.size(-2);
   const int64_t n_keys = given.key.size(-2);
-  const at::Tensor queries = given.query.contiguous();
-  const at::Tensor keys = pad_last_axis(given.key.transpose(-1, -2), 16);
-  const at::Tensor values = pad_last_axis(given.value, 16);
-  const at::Tensor output = at::empty(given.matrices(n_queries, values.size(-1)));
+  const StridedMatrices queries(given.query);
+  const at::Tensor keys = transpose_keys(given);
+  const StridedMatrices values(given.value.size(-1) % 16 == 0 ? given.value
+                                                              : pad_last_axis(given.value, 16));
+  const int64_t value_width = values.tensor.size(-1);
+  // It lies as the queries do, so that joining the heads again takes no copy.
+  const StridedMatrices output(value_width == given.query.size(-1)
+                                   ? at::empty_like(queries.tensor)
+                                   : at::empty(given.matrices(n_queries, value_width)));
   VectorAttention work{
       describe_draw(stream, tile, at::empty(given.matrices(n_queries, n_keys), at::kMeta), false),
       drop,
       n_queries,
       n_keys,
-      queries.size(-1),
-      values.size(-1),
+      given.query.size(-1),
+      value_width,
       given.is_causal,
-      queries.const_data_ptr<float>(),
+      queries.view(),
       keys.const_data_ptr<float>(),
-      values.const_data_ptr<float>(),
-      output.data_ptr<float>()};
+      values.view(),
+      output.view()};
+  work.blind_result = given.blind_result;
   at::Tensor bias;
   at::Tensor offsets;
   if (given.bias.defined()) {
@@ -106,7 +152,7 @@ at::Tensor attend_on_cpu(const Attention& given, const Stream& stream, const Dro
   }
   at::parallel_for(0, work.n_items(), 1,
                    [&](int64_t begin, int64_t end) { attend_vector(work, {begin, end}); });
-  return output.narrow(-1, 0, given.value.size(-1));
+  return output.tensor.narrow(-1, 0, given.value.size(-1));
 }
 
 /// Their weights should fit a CPU's cache, or keep a GPU busy. Fewer would slow the products.
@@ -129,17 +175,18 @@ at::Tensor score(const Attention& given, Range queries, int64_t n_keys) {
   return scores.add_(bias.size(-2) > 1 ? bias.narrow(-2, queries.begin, queries.size()) : bias);
 }
 
-at::Tensor weigh(const at::Tensor& scores, bool may_be_blind, const Stream& stream,
+at::Tensor weigh(const at::Tensor& scores, bool zeroes_blind, const Stream& stream,
                  const Drop& drop, const Tile& tile) {
   const bool draws = tile.row_ids.defined();
   at::Tensor weights = at::softmax(scores, -1);
   // A query that may look at no key gets zeros.
-  if (may_be_blind) weights.masked_fill_(scores.amax(-1, true).isneginf(), 0);
+  if (zeroes_blind) weights.masked_fill_(scores.amax(-1, true).isneginf(), 0);
   return draws ? apply_dropout(std::move(weights), stream, drop, tile) : weights;
 }
 
 at::Tensor attend_in_pieces(Attention given, int64_t length, Stream stream, const Drop& drop,
                             const Tile& tile) {
+  given.query = given.query * given.scale;
   for (at::Tensor* tensor : {&given.key, &given.value}) *tensor = tensor->contiguous();
   const Range all{0, given.query.size(-2)};
   Tensors parts;
@@ -148,7 +195,8 @@ at::Tensor attend_in_pieces(Attention given, int64_t length, Stream stream, cons
     const int64_t n_keys = std::min(given.is_causal ? queries.end : INT64_MAX, given.key.size(-2));
     stream.first_id = queries.begin * axis_step(1);
     parts.push_back(
-        at::matmul(weigh(score(given, queries, n_keys), given.bias.defined(), stream, drop, tile),
+        at::matmul(weigh(score(given, queries, n_keys),
+                         given.bias.defined() && given.blind_result == 0, stream, drop, tile),
                    given.value.narrow(-2, 0, n_keys)));
   }
   return parts.size() == 1 ? parts[0] : at::cat(parts, -2);
@@ -156,8 +204,10 @@ at::Tensor attend_in_pieces(Attention given, int64_t length, Stream stream, cons
 
 }  // namespace
 
-at::Tensor attend(const Stack& args, const Stream& stream, const Drop& drop, const Tile& tile) {
-  const Attention given(args);
+at::Tensor attend(const Stack& args, const Stream& stream, const Drop& drop, const Tile& tile,
+                  float blind_result) {
+  Attention given(args);
+  given.blind_result = blind_result;
   const at::Tensor& query = given.query;
   const int64_t row_axis = stream.layout ? stream.layout->axis - query.dim() : -3;
   TORCH_CHECK(row_axis != -1, "attention's values have the rows on their last axis");

@@ -80,10 +80,9 @@ void attend_one_sample(const VectorAttention& a, int64_t matrix, Range queries, 
                        AttentionLines& lines) {
   const int64_t n_keys = n_seen_keys(a, queries.end - 1);
   const int64_t key_stride = round_up(a.n_keys, 16);
-  const int64_t first = matrix * a.n_queries + queries.begin;
-  multiply({queries.size(), a.width, round_up(n_keys, 16), a.queries + first * a.width, a.width,
-            a.keys + matrix * a.width * key_stride, key_stride, lines.weights.data(),
-            lines.stride});
+  multiply({queries.size(), a.width, round_up(n_keys, 16), a.queries.line(matrix, queries.begin),
+            a.queries.line_stride, a.keys + matrix * a.width * key_stride, key_stride,
+            lines.weights.data(), lines.stride});
   std::array<float, VectorAttention::kQueries> sums{};
   for (int64_t i = 0; i < queries.size(); ++i) {
     const int64_t query = queries.begin + i;
@@ -92,13 +91,41 @@ void attend_one_sample(const VectorAttention& a, int64_t matrix, Range queries, 
         a.bias == nullptr ? nullptr : a.bias + a.bias_offsets[matrix] + query * a.bias_stride,
         &lines.bits[i * lines.stride], bit);
   }
-  float* output = a.output + first * a.value_width;
   multiply({queries.size(), n_keys, a.value_width, lines.weights.data(), lines.stride,
-            a.values + matrix * a.n_keys * a.value_width, a.value_width, output, a.value_width});
+            a.values.line(matrix, 0), a.values.line_stride, a.output.line(matrix, queries.begin),
+            a.output.line_stride});
   for (int64_t i = 0; i < queries.size(); ++i) {
-    // A query that may look at no key gets zeros.
-    const float factor = sums[i] == 0 ? 0 : static_cast<float>(a.drop.scale) / sums[i];
-    for (int64_t column = 0; column < a.value_width; ++column) *output++ *= factor;
+    const float factor = sums[i] == 0 ? a.blind_result : static_cast<float>(a.drop.scale) / sums[i];
+    float* output = a.output.line(matrix, queries.begin + i);
+    for (int64_t column = 0; column < a.value_width; column += kLanes)
+      hn::StoreU(hn::Mul(hn::LoadU(Floats(), output + column), hn::Set(Floats(), factor)), Floats(),
+                 output + column);
+  }
+}
+
+void transpose_lines(const float* lines, int64_t stride, int64_t n_lines, int64_t width,
+                     float scale, float* output) {
+  const int64_t n_padded = round_up(n_lines, 16);
+  // Squares of 4 x 4, which every instruction set can turn in its registers.
+  const hn::CappedTag<float, 4> four;
+  const auto factor = hn::Set(four, scale);
+  int64_t first = 0;
+  for (; hn::MaxLanes(four) == 4 && first + 4 <= width; first += 4) {
+    for (int64_t line = 0; line < n_padded; line += 4) {
+      const auto load = [&](int64_t i) HWY_ATTR {
+        return line + i < n_lines
+                   ? hn::Mul(hn::LoadU(four, lines + (line + i) * stride + first), factor)
+                   : hn::Zero(four);
+      };
+      std::array<float, 16> square;  // NOLINT(*-member-init)
+      hn::StoreInterleaved4(load(0), load(1), load(2), load(3), four, square.data());
+      for (int64_t i = 0; i < 4; ++i)
+        hn::StoreU(hn::LoadU(four, &square[4 * i]), four, output + (first + i) * n_padded + line);
+    }
+  }
+  for (; first < width; ++first) {
+    for (int64_t line = 0; line < n_padded; ++line)
+      output[first * n_padded + line] = line < n_lines ? lines[line * stride + first] * scale : 0;
   }
 }
 
@@ -136,6 +163,12 @@ HWY_AFTER_NAMESPACE();
 namespace dropcast {
 
 HWY_EXPORT(attend_items);
+HWY_EXPORT(transpose_lines);
+
+void transpose_scaled(const float* lines, int64_t stride, int64_t n_lines, int64_t width,
+                      float scale, float* output) {
+  HWY_DYNAMIC_DISPATCH(transpose_lines)(lines, stride, n_lines, width, scale, output);
+}
 
 void attend_vector(const VectorAttention& attention, Range items) {
   HWY_DYNAMIC_DISPATCH(attend_items)(attention, items);

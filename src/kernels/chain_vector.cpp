@@ -191,13 +191,36 @@ class Block {
               });
   }
 
+  static constexpr int64_t kShortLine = 15;
+  static constexpr int64_t kPatternLines = 16;
+
+  /// For an operand that is the same for each line. Repeated, it fills whole vectors.
+  template <typename Function>
+  HWY_INLINE void combine_short_lines(const View& other, const View& from, const View& to,
+                                      const Function& function) const {
+    std::array<float, kShortLine * kPatternLines> pattern;  // NOLINT(*-member-init)
+    const int64_t width = columns_.size();
+    const int64_t n = width * lines_.size();
+    for (int64_t item = 0; item < items_.size(); ++item) {
+      for (int64_t line = 0; line < kPatternLines; ++line)
+        map_line(other.item(item), &pattern[line * width], width, [](X x, auto) { return x; });
+      for (int64_t i = 0; i < n; i += width * kPatternLines) {
+        map_line(from.item(item) + i, to.item(item) + i, std::min(width * kPatternLines, n - i),
+                 [&](X x, auto load) { return function(x, load(pattern.data())); });
+      }
+    }
+  }
+
   template <typename Function>
   HWY_INLINE void combine(const ChainStep& step, const View& from, const View& to,
                           const Function& function) const {
-    const bool is_dense = step.column_stride != 0;
-    each_line(from, to, view_of(step), is_dense,
+    const bool has_columns = step.column_stride != 0;
+    if (has_columns && step.line_stride == 0 && columns_.size() <= kShortLine &&
+        lines_.size() >= 2 * kPatternLines && is_dense(from) && is_dense(to))
+      return combine_short_lines(view_of(step), from, to, function);
+    each_line(from, to, view_of(step), has_columns,
               [=](const float* source, float* target, const float* other, int64_t n, int64_t) {
-                if (is_dense)
+                if (has_columns)
                   return map_line(source, target, n,
                                   [&](X x, auto load) { return function(x, load(other)); });
                 const X y = VectorMath::of(*other);

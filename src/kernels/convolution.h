@@ -16,7 +16,8 @@ inline std::optional<Pair> as_pair(const std::optional<Shape>& sizes) {
   return Pair{sizes->front(), sizes->back()};
 }
 
-/// A 2D convolution with constant weights.
+/// A 2D convolution with constant weights. For Winograd's method it may have a depth too, with a
+/// stride and a dilation of 1.
 struct Convolution {
   at::Tensor weight;
   at::Tensor bias;
@@ -25,11 +26,13 @@ struct Convolution {
   Pair dilation{};
   int64_t n_groups = 1;
   bool has_relu = false;
+  int64_t depth_padding = 0;
 
-  Pair kernel() const { return {weight.size(2), weight.size(3)}; }
+  bool is_volume() const { return weight.dim() == 5; }
+  Pair kernel() const { return {weight.size(-2), weight.size(-1)}; }
   Pair output_size(const at::Tensor& input) const {
     const auto size = [&](int axis) {
-      return (input.size(2 + axis) + 2 * padding[axis] - dilation[axis] * (kernel()[axis] - 1) -
+      return (input.size(axis - 2) + 2 * padding[axis] - dilation[axis] * (kernel()[axis] - 1) -
               1) /
                  stride[axis] +
              1;

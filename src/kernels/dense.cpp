@@ -40,6 +40,8 @@ Winograd describe_winograd(const Convolution& c, Pair output_size) {
                  {},
                  output_size,
                  c.padding};
+  layer.kernel_depth = c.is_volume() ? c.weight.size(2) : 1;
+  layer.depth_padding = c.depth_padding;
   layer.has_relu = c.has_relu;
   return layer;
 }
@@ -71,32 +73,37 @@ at::Tensor prepare_winograd(const Convolution& c, Pair output_size) {
   if ((side != 3 && side != 5) || c.kernel()[1] != side || c.stride != Pair{1, 1} ||
       c.dilation != Pair{1, 1} || c.n_groups != 1 ||
       std::min(layer.n_inputs, layer.n_outputs) < 8 ||
-      layer.n_inputs * layer.n_outputs > kMostWeights ||
+      layer.n_inputs * layer.n_outputs * layer.kernel_depth > kMostWeights ||
       output_size[0] * output_size[1] * side * side <
-          2 * layer.n_per_image() * Winograd::kPatch * Winograd::kPatch) {
+          2 * layer.n_in_slice() * Winograd::kPatch * Winograd::kPatch) {
     return {};
   }
-  return weights_at_points(c.weight);
+  return weights_at_points(c.is_volume() ? c.weight.transpose(1, 2).flatten(1, 2) : c.weight);
 }
 
 at::Tensor run_winograd(const Convolution& c, const at::Tensor& prepared, const at::Tensor& input) {
-  const at::Tensor images = input.contiguous(at::MemoryFormat::ChannelsLast);
+  const at::Tensor images = channels_last(input);
   TORCH_CHECK(images.size(1) == c.weight.size(1), "a convolution's input has the wrong channels");
   std::vector<std::atomic<bool>> is_uneven(images.size(0));
   Winograd layer = describe_winograd(c, c.output_size(images));
-  layer.input_size = {images.size(2), images.size(3)};
+  layer.input_size = {images.size(-2), images.size(-1)};
+  layer.input_depth = c.is_volume() ? images.size(2) : 1;
   layer.weights = prepared.const_data_ptr<float>();
   layer.bias = c.bias.const_data_ptr<float>();
   layer.is_uneven = is_uneven.data();
-  at::Tensor output =
-      at::empty({images.size(0), layer.n_outputs, layer.output_size[0], layer.output_size[1]},
-                images.options(), at::MemoryFormat::ChannelsLast);
+  Shape shape{images.size(0), layer.output_size[0], layer.output_size[1], layer.n_outputs};
+  if (c.is_volume()) shape.insert(shape.begin() + 1, layer.output_depth());
+  at::Tensor output = at::empty(shape).movedim(-1, 1);
   at::parallel_for(0, images.size(0) * layer.n_per_image(), 24, [&](int64_t begin, int64_t end) {
     convolve_patches(layer, {begin, end}, images.const_data_ptr<float>(), output.data_ptr<float>());
   });
+  Shape padding = as_list(c.padding);
+  if (c.is_volume()) padding.insert(padding.begin(), c.depth_padding);
   for (int64_t image = 0; image < images.size(0); ++image) {
     if (!is_uneven[image]) continue;
-    const at::Tensor direct = at::conv2d(images[image], c.weight, c.bias, 1, as_list(c.padding));
+    const Shape ones(padding.size(), 1);
+    const at::Tensor direct = run_convolution(take_rows(images, {image, image + 1}), c.weight,
+                                              c.bias, {ones, padding, ones})[0];
     output[image].copy_(c.has_relu ? direct.relu_() : direct);
   }
   return output;
@@ -114,26 +121,29 @@ at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const
                      {input, prepared, bias, "none", no_scalars(), {}});
 }
 
-at::Tensor prepare_convolution(const Convolution& c, const Shape& input_shape) {
+at::Tensor prepare_convolution(const at::Tensor& weight, const ConvolutionShape& shape,
+                               const Shape& input_shape) {
   if (!at::hasMKLDNN()) return {};
   return call_onednn("mkldnn::_reorder_convolution_weight",
-                     {c.weight.contiguous(), as_list(c.padding), as_list(c.stride),
-                      as_list(c.dilation), c.n_groups, input_shape});
+                     {weight.contiguous(), shape.padding, shape.stride, shape.dilation,
+                      shape.n_groups, input_shape});
 }
 
-at::Tensor run_convolution(const Convolution& c, const at::Tensor& prepared,
-                           const at::Tensor& input) {
-  return call_onednn("mkldnn::_convolution_pointwise",
-                     {input.contiguous(at::MemoryFormat::ChannelsLast),
-                      prepared,
-                      c.bias,
-                      as_list(c.padding),
-                      as_list(c.stride),
-                      as_list(c.dilation),
-                      c.n_groups,
-                      "none",
-                      no_scalars(),
-                      {}});
+at::Tensor run_convolution(const at::Tensor& input, const at::Tensor& prepared,
+                           const at::Tensor& bias, const ConvolutionShape& shape) {
+  if (!at::hasMKLDNN())
+    return at::convolution(input, prepared, bias, shape.stride, shape.padding, shape.dilation,
+                           false, 0, shape.n_groups);
+  return call_onednn("mkldnn::_convolution_pointwise", {channels_last(input),
+                                                        prepared,
+                                                        bias,
+                                                        shape.padding,
+                                                        shape.stride,
+                                                        shape.dilation,
+                                                        shape.n_groups,
+                                                        "none",
+                                                        no_scalars(),
+                                                        {}});
 }
 
 at::Tensor max_pool_channels_last(Pool pool, const at::Tensor& input) {

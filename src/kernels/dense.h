@@ -3,6 +3,7 @@
 // Layers for CPU float32, with their weights laid out once instead of on every call.
 
 #include "kernels/convolution.h"
+#include "kernels/gpu_layers.h"
 #include "kernels/pool_vector.h"
 
 namespace dropcast {
@@ -14,10 +15,12 @@ at::Tensor prepare_linear(const at::Tensor& weight);
 /// Only oneDNN adds the bias, which is where `prepared.is_mkldnn()`.
 at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias);
 
-at::Tensor prepare_convolution(const Convolution& convolution, const Shape& input_shape);
-/// Without the ReLU.
-at::Tensor run_convolution(const Convolution& convolution, const at::Tensor& prepared,
-                           const at::Tensor& input);
+/// With two or three axes, and not transposed.
+at::Tensor prepare_convolution(const at::Tensor& weight, const ConvolutionShape& shape,
+                               const Shape& input_shape);
+/// It takes the weight as it is too.
+at::Tensor run_convolution(const at::Tensor& input, const at::Tensor& prepared,
+                           const at::Tensor& bias, const ConvolutionShape& shape);
 
 /// Needs fewer products, and rounds a few times more. Its rounding spreads over a whole patch, so
 /// an image with values of very unequal sizes side by side gets the direct method.

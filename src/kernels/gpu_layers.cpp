@@ -94,11 +94,11 @@ std::pair<at::Tensor, at::Tensor> group_norm_scales(const at::Tensor& images,
       {n_items, n_channels, ceil_div(n_lines, GroupScales::kPieceLines), 2}, shift.options());
   const at::Tensor scales = at::empty(shape, shift.options());
   const at::Tensor offsets = at::empty(shape, shift.options());
-  group_scales_on_gpu({lines.const_data_ptr(), format_of(lines.scalar_type()), n_items, n_lines,
-                       n_channels, n_groups, epsilon, shift.const_data_ptr<float>(),
-                       weight.const_data_ptr<float>(), bias.const_data_ptr<float>(),
-                       pieces.data_ptr<float>(), scales.data_ptr<float>(),
-                       offsets.data_ptr<float>()});
+  (images.is_cpu() ? group_scales_on_cpu : group_scales_on_gpu)(
+      {lines.const_data_ptr(), format_of(lines.scalar_type()), n_items, n_lines, n_channels,
+       n_groups, epsilon, shift.const_data_ptr<float>(), weight.const_data_ptr<float>(),
+       bias.const_data_ptr<float>(), pieces.data_ptr<float>(), scales.data_ptr<float>(),
+       offsets.data_ptr<float>()});
   return {scales, offsets};
 }
 

@@ -25,5 +25,7 @@ struct GroupScales {
 
 /// Queues two kernels on the current stream.
 void group_scales_on_gpu(GroupScales work);
+/// For float32. It needs no `pieces`.
+void group_scales_on_cpu(GroupScales work);
 
 }  // namespace dropcast

@@ -75,18 +75,18 @@ HWY_INLINE void transform_input(const Load& load, float* planes, int64_t plane_s
         to_points({lines[0][x], lines[1][x], lines[2][x], lines[3][x], lines[4][x], lines[5][x]});
     HWY_UNROLL(6)
     for (int y = 0; y < kSide; ++y)
-      hn::Store(column[y], Floats(), planes + (y * kSide + x) * plane_stride);
+      hn::StoreU(column[y], Floats(), planes + (y * kSide + x) * plane_stride);
   }
 }
 
 struct Place {
-  int64_t image, top, left;
+  int64_t image, depth, top, left;
 };
 
 HWY_INLINE Place place_of(const Winograd& layer, int64_t patch) {
-  const int64_t within = patch % layer.n_per_image();
-  return {patch / layer.n_per_image(), within / layer.n_across() * layer.step,
-          within % layer.n_across() * layer.step};
+  const int64_t within = patch % layer.n_per_image() / layer.n_deep();
+  return {patch / layer.n_per_image(), patch % layer.n_deep(),
+          within / layer.n_across() * layer.step, within % layer.n_across() * layer.step};
 }
 
 HWY_INLINE void read_patch(const Winograd& layer, Place place, const float* input, float* planes,
@@ -97,18 +97,28 @@ HWY_INLINE void read_patch(const Winograd& layer, Place place, const float* inpu
   const int64_t top = place.top - layer.padding[0];
   const int64_t left = place.left - layer.padding[1];
   const int64_t line = width * n;
-  const int64_t corner = (place.image * height + top) * line + left * n;
-  const bool is_inside = top >= 0 && left >= 0 && top + kSide <= height && left + kSide <= width;
+  const int64_t depth = place.depth - layer.depth_padding;
+  const int64_t corner =
+      ((place.image * layer.input_depth + depth) * height + top) * line + left * n;
+  const bool has_slice = depth >= 0 && depth < layer.input_depth;
+  const bool is_inside =
+      has_slice && top >= 0 && left >= 0 && top + kSide <= height && left + kSide <= width;
   for (int64_t c = 0; c < n; c += kLanes) {
     const auto inner = [&](int y, int x) HWY_ATTR {
       return hn::LoadU(floats, input + (corner + y * line + x * n + c));
     };
     const auto edge = [&, h = height, w = width](int y, int x) HWY_ATTR {
-      if (top + y < 0 || top + y >= h || left + x < 0 || left + x >= w) return hn::Zero(floats);
+      if (!has_slice || top + y < 0 || top + y >= h || left + x < 0 || left + x >= w)
+        return hn::Zero(floats);
+      return hn::LoadN(floats, input + (corner + y * line + x * n + c), n - c);
+    };
+    const auto last = [&](int y, int x) HWY_ATTR {
       return hn::LoadN(floats, input + (corner + y * line + x * n + c), n - c);
     };
     if (is_inside && c + kLanes <= n) {
       transform_input(inner, planes + c, plane_stride);
+    } else if (is_inside) {
+      transform_input(last, planes + c, plane_stride);
     } else {
       transform_input(edge, planes + c, plane_stride);
     }
@@ -121,7 +131,10 @@ HWY_INLINE void write_patch(const Winograd& layer, Place place, const float* pla
   const Floats floats;
   const auto [height, width] = layer.output_size;
   const int64_t n = layer.n_outputs;
-  float* corner = output + ((place.image * height + place.top) * width + place.left) * n;
+  float* corner =
+      output + (((place.image * layer.output_depth() + place.depth) * height + place.top) * width +
+                place.left) *
+                   n;
   // The corners see all of the patch's pixels between them, and an output's first channels are a
   // lower bound on its size.
   Vector largest = hn::Zero(floats);
@@ -165,26 +178,32 @@ HWY_INLINE void write_patch(const Winograd& layer, Place place, const float* pla
 
 void convolve_groups(const Winograd& given, Range patches, const float* input, float* output) {
   const Winograd layer = given;  // A copy, which the stores can't alias.
-  const int64_t n_in = round_up(layer.n_inputs, 16);
+  // In a volume, a row of the product runs on into the patches behind its own, so they lie close.
+  const int64_t n_in = layer.kernel_depth > 1 ? layer.n_inputs : round_up(layer.n_inputs, 16);
+  const int64_t n_terms = layer.kernel_depth * layer.n_inputs;
   const int64_t n_out = round_up(layer.n_outputs, 16);
   // The extra line keeps the planes from falling on the same lines of the cache.
-  const int64_t in_stride = kGroup * n_in + 16;
+  const int64_t in_stride = round_up((kGroup + layer.kernel_depth - 1) * n_in, 16) + 16;
   const int64_t out_stride = kGroup * n_out + 16;
   const auto before = hwy::AllocateAligned<float>(kSide * kSide * in_stride);
   const auto after = hwy::AllocateAligned<float>(kSide * kSide * out_stride);
   std::array<Place, kGroup> places{};
   for (int64_t index = 0; index * kGroup < patches.size(); ++index) {
     const Range group = patches.piece(index, kGroup);
-    for (int64_t i = 0; i < group.size(); ++i) {
-      places[i] = place_of(layer, group.begin + i);
-      read_patch(layer, places[i], input, &before[i * n_in], in_stride);
+    const int64_t end =
+        std::min(group.end + layer.kernel_depth - 1, round_up(group.end, layer.n_deep()));
+    for (int64_t i = 0; i < end - group.begin; ++i) {
+      const Place place = place_of(layer, group.begin + i);
+      if (i < group.size()) places[i] = place;
+      read_patch(layer, place, input, &before[i * n_in], in_stride);
     }
+    const int64_t n_rows = end - group.begin - (layer.kernel_depth - 1);
     for (int64_t plane = 0; plane < kSide * kSide; ++plane) {
-      multiply({group.size(), layer.n_inputs, n_out, &before[plane * in_stride], n_in,
-                layer.weights + plane * layer.n_inputs * n_out, n_out, &after[plane * out_stride],
-                n_out});
+      multiply({n_rows, n_terms, n_out, &before[plane * in_stride], n_in,
+                layer.weights + plane * n_terms * n_out, n_out, &after[plane * out_stride], n_out});
     }
-    for (int64_t i = 0; i < group.size(); ++i) {
+    for (int64_t i = 0; i < n_rows; ++i) {
+      if (places[i].depth >= layer.output_depth()) continue;
       if (layer.step == 4) write_patch<4>(layer, places[i], &after[i * n_out], out_stride, output);
       if (layer.step == 2) write_patch<2>(layer, places[i], &after[i * n_out], out_stride, output);
     }

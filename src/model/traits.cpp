@@ -33,7 +33,7 @@ constexpr std::array<std::pair<Family, const char*>, 8> kFamilies{{
      "fft_irfft fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2 fft_fftn fft_ifftn fft_rfftn fft_irfftn"},
     {Family::kProduct, "linear matmul convolution einsum"},
     {Family::kNorm, "batch_norm instance_norm group_norm layer_norm rms_norm"},
-    {Family::kRecurrent, "lstm gru rnn_tanh rnn_relu dropcast::lstm_from_gates"},
+    {Family::kRecurrent, "lstm gru rnn_tanh rnn_relu dropcast::recur"},
 }};
 
 std::unordered_map<std::string, Family> families_by_name() {

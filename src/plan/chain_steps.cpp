@@ -30,6 +30,11 @@ MaybeSteps function_steps(const Graph& graph, const Node& node) {
       {"silu", {{StepKind::kSilu}}},
       {"tanh", {{StepKind::kTanh}}}};
   if (const auto found = fixed.find(node.op->name); found != fixed.end()) return found->second;
+  if (node.is("prelu")) {
+    const at::Tensor slope = weight_of(graph, node.args[1]);
+    if (!slope.defined() || slope.numel() != 1) return std::nullopt;
+    return {{{StepKind::kLeakyRelu, {}, slope.item<double>()}}};
+  }
   if (node.is("gelu")) {
     const bool is_tanh = node.arg("approximate").constant.toStringRef() == "tanh";
     return {{{is_tanh ? StepKind::kTanhGelu : StepKind::kGelu}}};

@@ -1,9 +1,10 @@
-// Attention becomes one GPU kernel, also where it is written out as
+// Attention becomes one kernel, also where it is written out as
 // softmax(fill(query x key * scale + bias)), dropout, and a product with the values.
 
 #include <boost/algorithm/string.hpp>
 #include <set>
 
+#include "kernels/attention.h"
 #include "kernels/fused_attention.h"
 #include "model/edit.h"
 #include "plan/rewrites.h"
@@ -189,6 +190,39 @@ bool fits_attention_kernel(const Graph& graph, const Type& result, const Attenti
   });
 }
 
+/// The CPU's kernel adds a bias, so it can hide a score only behind minus infinity.
+bool fuse_on_cpu(Graph& graph, const Node& node, const AttentionForm& form) {
+  static const OpPtr op = value_op(
+      "written_attention",
+      {"query", "key", "value", "mask", "is_key_transposed", "is_value_transposed", "flags_hide",
+       "scale"},
+      [](const Stack& args, const Node& origin, const Tile& tile) {
+        const auto lines = [&](size_t i, size_t flag) {
+          return args[flag].toBool() ? args[i].toTensor().mT() : args[i].toTensor();
+        };
+        const c10::IValue mask = args[6].toBool() ? ~args[3].toTensor() : args[3];
+        return attend({args[0], lines(1, 4), lines(2, 5), mask, 0.0, false, args[7], false},
+                      origin.site->stream, drop_of(*origin.site, tile), tile, NAN);
+      });
+  const Type& type = graph.type(node);
+  const auto is_like_result = [&](const Operand& operand) {
+    const Type& own = graph.type(operand);
+    return own.dtype == at::kFloat && own.rank() == type.rank() &&
+           std::equal(own.shape.begin(), own.shape.end() - 2, type.shape.begin()) &&
+           own.rows == type.rows;
+  };
+  const bool has_flags = !form.flags.is_none();
+  if (!form.site || form.site->kind != SiteKind::kElement || !type.rows ||
+      type.rows->axis >= type.rank() - 2 || form.site->stream.layout != type.rows ||
+      !std::ranges::all_of(std::array{form.query, form.key, form.value}, is_like_result) ||
+      (has_flags && (!form.bias.is_none() || form.hidden_score != -INFINITY)))
+    return false;
+  return replace_with_site(graph, node, *form.site, op,
+                           {form.query, form.key, form.value, has_flags ? form.flags : form.bias,
+                            number(form.is_key_transposed), number(form.is_value_transposed),
+                            number(has_flags && form.flags_hide), number(form.scale)});
+}
+
 }  // namespace
 
 Graph fuse_attention(const Graph& graph, const PlanRequest& request) {
@@ -198,8 +232,14 @@ Graph fuse_attention(const Graph& graph, const PlanRequest& request) {
                 "is_value_transposed", "is_bias_shared", "are_flags_shared", "flags_hide",
                 "is_causal", "scale", "hidden_score", "blind_result", "rows_axis", "rows_before"},
                run_fused_attention);
-  if (!request.kernels.has(Kernel::kAttention)) return graph;
   const Links links(graph);
+  if (request.device.is_cpu() && request.arithmetic == Arithmetic::kFloat) {
+    return rewrite(graph, [&](const Node& node, Graph& result) {
+      const auto form = node.autocast ? std::nullopt : WrittenAttention(graph, links).read(node);
+      return form && fuse_on_cpu(result, node, *form);
+    });
+  }
+  if (!request.kernels.has(Kernel::kAttention)) return graph;
   return rewrite(graph, [&](const Node& node, Graph& result) {
     const Type& type = graph.type(node);
     // The kernel multiplies float32 in parts.

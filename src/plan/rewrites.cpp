@@ -102,6 +102,7 @@ Graph lower(Graph graph, const PlanRequest& request) {
                                    {"fuse_attention", &fuse_attention},
                                    {"merge_linears", &merge_linears},
                                    {"fuse_relus", &fuse_relus},
+                                   {"scale_group_norms", &scale_group_norms},
                                    {"use_gpu_kernels", &use_gpu_kernels},
                                    {"split_products", &split_products},
                                    {"lower_precision", &lower_precision},

@@ -15,7 +15,7 @@ Graph fold_batch_norms(const Graph& graph);
 Graph delay_sites(const Graph& graph);
 Graph share_concatenations(const Graph& graph, const PlanRequest& request);
 Graph share_gates(const Graph& graph, const PlanRequest& request);
-/// All three, in that order.
+/// All four, in that order.
 Graph share_more(Graph graph, const PlanRequest& request);
 
 /// These lower one part of a split graph to the device.
@@ -24,6 +24,7 @@ Graph mix_channels(const Graph& graph, const PlanRequest& request);
 Graph fuse_attention(const Graph& graph, const PlanRequest& request);
 Graph merge_linears(const Graph& graph, const PlanRequest& request);
 Graph fuse_relus(const Graph& graph, const PlanRequest& request);
+Graph scale_group_norms(const Graph& graph, const PlanRequest& request);
 Graph use_gpu_kernels(const Graph& graph, const PlanRequest& request);
 Graph split_products(const Graph& graph, const PlanRequest& request);
 Graph lower_precision(const Graph& graph, const PlanRequest& request);
@@ -51,6 +52,9 @@ std::optional<Operand> unrepeated(const Graph& graph, const Links& links, const 
 /// What a frozen norm with constant weights multiplies each channel by and then adds, in float64.
 std::optional<std::pair<at::Tensor, at::Tensor>> frozen_affine(const Graph& graph,
                                                                const Node& norm);
+
+/// Whether its result is [items, channels, ...] with 1 to 3 more axes, as the kernels take it.
+bool is_image_layer(const Graph& graph, const Node& node);
 
 /// For a convolution on a GPU: its input, weight, stride, padding, dilation and groups.
 std::vector<Operand> convolve_args(Graph& graph, const Node& node);

@@ -1,101 +1,153 @@
-// Where only an LSTM's recurrent weights are drawn, all samples share its products with the input.
+// On the CPU, each layer of an LSTM or a GRU becomes one product with all of its inputs, and then
+// the recurrence. Where only the recurrent weights are drawn, all samples share that product.
 
-#include "kernels/lstm.h"
+#include "kernels/recurrence.h"
 #include "model/edit.h"
 #include "plan/rewrites.h"
-#include "sites/draw.h"
 
 namespace dropcast {
 namespace {
 
-/// Takes the gates for the input, and in `params` the first layer's recurrent weights alone,
-/// prepared.
-void run_from_gates(Stack& args, const Node& node, const Tile& /*tile*/) {
-  const auto arg = [&](const char* name) -> const c10::IValue& {
-    return args[node.find_arg(name).value()];
+/// One layer. It gives the states of all steps, and then the last of each of `hx`.
+void recur(Stack& args, const Node& /*node*/, const Tile& /*tile*/) {
+  const at::Tensor given = args[0].toTensor();
+  const at::Tensor gates = given.stride(2) == 1 ? given : given.contiguous();
+  const Tensors first = args[1].toTensorVector();
+  const Tensors weights = args[2].toTensorVector();
+  const int64_t n_directions = std::ssize(weights);
+  const auto own = [&](const at::Tensor& x, int64_t direction) {
+    return (args[4].toBool() ? x.transpose(0, 1) : x).chunk(n_directions, 2)[direction];
   };
-  const bool is_batch_first = arg("batch_first").toBool();
-  const int64_t n_directions = arg("bidirectional").toBool() ? 2 : 1;
-  const auto steps_first = [&](const at::Tensor& x) {
-    return is_batch_first ? x.transpose(0, 1) : x;
-  };
-  const at::Tensor gates =
-      args[0].toTensor().stride(2) == 1 ? args[0].toTensor() : args[0].toTensor().contiguous();
-  const Tensors params = arg("params").toTensorVector();
-  const Tensors first = arg("hx").toTensorVector();
   const at::Tensor states =
       at::empty({gates.size(0), gates.size(1), n_directions * first[0].size(2)});
-  const at::Tensor cells = first[1].narrow(0, 0, n_directions).clone(at::MemoryFormat::Contiguous);
+  const at::Tensor cells =
+      first.size() > 1 ? first[1].clone(at::MemoryFormat::Contiguous) : at::Tensor();
   Tensors last;
   for (int64_t i = 0; i < n_directions; ++i) {
-    const at::Tensor own = steps_first(states).chunk(n_directions, 2)[i];
-    run_recurrence(steps_first(gates).chunk(n_directions, 2)[i], params[i], first[0][i], cells[i],
-                   i == 1, own);
-    last.push_back(own[i == 1 ? 0 : -1]);
+    run_recurrence({own(gates, i), weights[i], first[0][i], cells.defined() ? cells[i] : cells,
+                    args[3].toTensor()[i], i == 1, own(states, i)});
+    last.push_back(own(states, i)[i == 1 ? 0 : -1]);
   }
-  if (arg("num_layers").toInt() == 1) {
-    args = {states, at::stack(last), cells};
-    return;
-  }
-  const auto [output, later_states, later_cells] =
-      at::lstm(states, {first[0].slice(0, n_directions), first[1].slice(0, n_directions)},
-               at::TensorList(params).slice(n_directions), arg("has_biases").toBool(),
-               arg("num_layers").toInt() - 1, 0, false, n_directions == 2, is_batch_first);
-  args = {output, at::cat({at::stack(last), later_states}), at::cat({cells, later_cells})};
+  args = {states, at::stack(last)};
+  if (cells.defined()) args.emplace_back(cells);
 }
 
-bool share_lstm(const Node& node, const std::vector<bool>& is_sampled, Graph& graph) {
-  static const OpPtr op =
-      own_op("lstm_from_gates", aten_op("lstm.input")->arg_names, run_from_gates);
-  static const OpPtr prepare =
-      value_op("prepare_recurrence", {"weight"}, [](const Stack& args, const Node&, const Tile&) {
-        return prepare_recurrence(args[0].toTensor());
-      });
-  const std::vector<Operand>& params = node.arg("params").items;
-  const int64_t n_directions = node.number_arg("bidirectional") == 1 ? 2 : 1;
-  const int64_t n_each = node.number_arg("has_biases") == 1 ? 4 : 2;
-  // More weights would be those of a projection.
-  if (std::ssize(params) != n_each * n_directions * node.arg("num_layers").constant.toInt() ||
-      is_sampled[node.args[0].value] || !is_sampled[params[1].value])
-    return false;
-  Tensors weights;
-  Tensors biases;
-  std::vector<Operand> kept;
-  for (int64_t first = 0; first < n_each * n_directions; first += n_each) {
-    const auto constant = [&](int64_t i) { return weight_of(graph, params[first + i]); };
-    if (!constant(0).defined() ||
-        (n_each == 4 && !(constant(2).defined() && constant(3).defined())))
-      return false;
-    weights.push_back(constant(0));
-    biases.push_back(n_each == 4 ? constant(2) + constant(3) : at::zeros({constant(0).size(0)}));
+class RecurrentLayers {
+ public:
+  RecurrentLayers(const Node& node, Graph& graph)
+      : node_(node),
+        graph_(graph),
+        params_(node.arg("params").items),
+        n_layers_(node.arg("num_layers").constant.toInt()),
+        n_directions_(node.number_arg("bidirectional") == 1 ? 2 : 1),
+        n_each_(node.number_arg("has_biases") == 1 ? 4 : 2) {}
+
+  /// More weights would be those of a projection.
+  bool fit() const {
+    for (int64_t i = 0; i < std::ssize(params_); ++i) {
+      if (i % n_each_ == 1 ? graph_.type(params_[i]).rows.has_value()
+                           : !weight_of(graph_, params_[i]).defined())
+        return false;
+    }
+    return std::ssize(params_) == n_each_ * n_directions_ * n_layers_;
   }
-  for (int64_t first = 0; first < n_each * n_directions; first += n_each) {
-    const Type prepared =
-        Type::of(prepare_recurrence(at::zeros(graph.type(params[first + 1]).shape)));
-    kept.push_back(graph.append(node, prepare, {params[first + 1]}, prepared));
+
+  void append() {
+    std::vector<Operand> lasts(node_.outputs.size(), tensor_list({}));
+    Operand sequence = node_.args[0];
+    for (int64_t layer = 0; layer < n_layers_; ++layer) {
+      const std::vector<ValueId> outputs = append_layer(layer, sequence);
+      sequence = Operand::of(outputs[0]);
+      for (size_t i = 1; i < outputs.size(); ++i) lasts[i].items.push_back(Operand::of(outputs[i]));
+    }
+    for (size_t i = 1; i < lasts.size(); ++i)
+      graph_.nodes.push_back(node_.derive(aten_op("cat"), {lasts[i]}, {node_.outputs[i]}));
   }
-  kept.insert(kept.end(), params.begin() + n_each * n_directions, params.end());
-  Type type = graph.type(node.args[0]);
-  type.shape.back() = n_directions * weights[0].size(0);
-  Node rest = node;
-  rest.args[0] = graph.append(
-      node, aten_op("linear"),
-      {node.args[0], add_weight(graph, node.name + ", input weights", at::cat(weights)),
-       add_weight(graph, node.name + ", biases", at::cat(biases))},
-      type);
-  rest.arg("params") = tensor_list(kept);
-  return replace(graph, node, op, rest.args);
-}
+
+ private:
+  Type of_one_layer(Type type) const {
+    type.shape[0] = n_directions_;
+    return type;
+  }
+
+  std::vector<ValueId> append_layer(int64_t layer, const Operand& input) {
+    static const OpPtr op =
+        own_op("recur", {"gates", "hx", "params", "state_biases", "batch_first"}, recur);
+    static const OpPtr prepare =
+        value_op("prepare_recurrence", {"weight"}, [](const Stack& args, const Node&, const Tile&) {
+          return prepare_recurrence(args[0].toTensor());
+        });
+    Tensors weights;
+    Tensors biases;
+    Tensors state_biases;
+    std::vector<Operand> prepared;
+    for (int64_t direction = 0; direction < n_directions_; ++direction) {
+      const Operand* own = &params_[(layer * n_directions_ + direction) * n_each_];
+      const Shape shape = graph_.type(own[1]).shape;
+      const auto bias = [&](int64_t i) {
+        return n_each_ == 4 ? weight_of(graph_, own[i]).clone() : at::zeros({shape[0]});
+      };
+      const at::Tensor of_state = bias(3);
+      state_biases.push_back(of_state.slice(0, -shape[1]).clone());
+      if (node_.is("gru")) of_state.slice(0, -shape[1]).zero_();
+      weights.push_back(weight_of(graph_, own[0]));
+      biases.push_back(bias(2) + of_state);
+      const at::Tensor constant = weight_of(graph_, own[1]);
+      const at::Tensor laid_out =
+          prepare_recurrence(constant.defined() ? constant : at::zeros(shape));
+      prepared.push_back(constant.defined()
+                             ? weight("recurrent weights", laid_out)
+                             : graph_.append(node_, prepare, {own[1]}, Type::of(laid_out)));
+    }
+    Type type = graph_.type(input);
+    type.shape.back() = n_directions_ * weights[0].size(0);
+    const Operand gates = graph_.append(
+        node_, aten_op("linear"),
+        {input, weight("input weights", at::cat(weights)), weight("biases", at::cat(biases))},
+        type);
+    const Operand& hx = node_.arg("hx");
+    const auto first = collect(hx.is_list() ? hx.items : std::vector{hx}, [&](const Operand& all) {
+      if (n_layers_ == 1) return all;
+      return graph_.append(node_, aten_op("narrow"),
+                           {all, number(0), number(layer * n_directions_), number(n_directions_)},
+                           of_one_layer(graph_.type(all)));
+    });
+    std::vector<ValueId> outputs{layer + 1 == n_layers_ ? node_.output()
+                                                        : graph_.new_value(graph_.type(node_))};
+    for (size_t i = 1; i < node_.outputs.size(); ++i)
+      outputs.push_back(graph_.new_value(of_one_layer(graph_.types[node_.outputs[i]])));
+    const Operand kept_biases = weight("state biases", at::stack(state_biases));
+    graph_.nodes.push_back(node_.derive(
+        op,
+        {gates, tensor_list(first), tensor_list(prepared), kept_biases, node_.arg("batch_first")},
+        outputs));
+    return outputs;
+  }
+
+  Operand weight(const std::string& what, const at::Tensor& values) {
+    return add_weight(graph_, node_.name + ", " + what, values);
+  }
+
+  const Node& node_;
+  Graph& graph_;
+  const std::vector<Operand>& params_;
+  int64_t n_layers_;
+  int64_t n_directions_;
+  int64_t n_each_;
+};
 
 }  // namespace
 
 Graph share_gates(const Graph& graph, const PlanRequest& request) {
   if (!request.device.is_cpu() || request.arithmetic != Arithmetic::kFloat) return graph;
-  const std::vector<bool> is_sampled = find_sampled(graph);
   return rewrite(graph, [&](const Node& node, Graph& result) {
-    return node.is("lstm") && !node.find_arg("batch_sizes") && !node.autocast &&
-           graph.type(node).dtype == at::kFloat && graph.type(node).numel() > 0 &&
-           share_lstm(node, is_sampled, result);
+    if (!node.is_any({"lstm", "gru"}) || node.find_arg("batch_sizes") || node.autocast ||
+        graph.type(node).dtype != at::kFloat || graph.type(node).numel() == 0)
+      return false;
+    RecurrentLayers layers(node, result);
+    if (!layers.fit()) return false;
+    layers.append();
+    return true;
   });
 }
 

@@ -1,6 +1,7 @@
 // Linear layers, convolutions and max-pooling on prepared weights and channels-last images.
 
 #include "kernels/dense.h"
+#include "kernels/line_convolution.h"
 #include "model/edit.h"
 #include "plan/rewrites.h"
 
@@ -31,12 +32,11 @@ bool lower_pool(Graph& graph, const Node& node, bool has_relu) {
 bool lower_cat(Graph& graph, const Node& node) {
   static const OpPtr op =
       value_op("cpu_cat", {"tensors"}, [](const Stack& args, const Node&, const Tile&) {
-        const Tensors parts = collect(args[0].toTensorVector(), [](const at::Tensor& part) {
-          return part.permute({0, 2, 3, 1});
-        });
-        return at::cat(parts, 3).permute({0, 3, 1, 2});
+        const Tensors parts = collect(args[0].toTensorVector(),
+                                      [](const at::Tensor& part) { return part.movedim(1, -1); });
+        return at::cat(parts, -1).movedim(-1, 1);
       });
-  return node.number_arg("dim") == 1 && graph.type(node).rank() == 4 &&
+  return node.number_arg("dim") == 1 && graph.type(node).rank() >= 4 &&
          replace(graph, node, op, {node.args[0]});
 }
 
@@ -88,53 +88,144 @@ bool lower_linear(Graph& graph, const Node& node, bool has_relu) {
   return finish_with_relu(graph, node, sums, has_relu);
 }
 
+/// The ops below take the input, the prepared weight, and then the arguments of ATen's.
+const std::vector<std::string> kCpuConvolutionArgs = {
+    "input",    "prepared",   "weight",         "bias",   "stride",  "padding",
+    "dilation", "transposed", "output_padding", "groups", "has_relu"};
+
+ConvolutionShape shape_in(const Stack& args) {
+  return {args[4].toIntVector(), args[5].toIntVector(), args[6].toIntVector(),
+          args[7].toBool(),      args[8].toIntVector(), args[9].toInt()};
+}
+
+/// For the last two axes.
+Convolution planes_in(const Stack& args) {
+  const ConvolutionShape shape = shape_in(args);
+  const auto pair = [](const Shape& sizes) { return Pair{sizes.end()[-2], sizes.back()}; };
+  return {args[2].toTensor(),   args[3].toTensor(),
+          pair(shape.stride),   pair(shape.padding),
+          pair(shape.dilation), shape.n_groups,
+          args[10].toBool(),    shape.padding.size() == 3 ? shape.padding[0] : 0};
+}
+
+/// A way to convolve. In `prepare`, the first two arguments are the shapes of the input and of the
+/// output, and it gives nothing for a layer that it is not the best for.
+struct ConvolutionMethod {
+  using Function = at::Tensor (*)(const Stack&);
+
+  ConvolutionMethod(const std::string& name, Function make_weight, Function convolve)
+      : prepare(make_weight),
+        prepare_op(value_op(
+            "prepare_" + name, kCpuConvolutionArgs,
+            [=](const Stack& args, const Node&, const Tile&) { return make_weight(args); })),
+        run_op(value_op(
+            name, kCpuConvolutionArgs,
+            [=](const Stack& args, const Node&, const Tile&) { return convolve(args); })) {}
+
+  Function prepare;
+  OpPtr prepare_op;
+  OpPtr run_op;
+};
+
+at::Tensor prepare_for_winograd(const Stack& args) {
+  const ConvolutionShape shape = shape_in(args);
+  const Shape output = args[1].toIntVector();
+  if (shape.is_transposed || shape.stride.size() == 1 || shape.stride[0] != 1 ||
+      shape.dilation[0] != 1)
+    return {};
+  return prepare_winograd(planes_in(args), {output.end()[-2], output.back()});
+}
+
+// oneDNN is as fast on images that have channels enough for a vector.
+at::Tensor prepare_for_lines(const Stack& args) {
+  const ConvolutionShape shape = shape_in(args);
+  const Shape output = args[1].toIntVector();
+  const bool is_narrow = output[1] < 16 || args[2].toTensor().size(1) < 8;
+  const bool is_better = shape.is_transposed || shape.stride.size() == 1 ||
+                         (is_narrow && output.back() * output[1] >= 64);
+  return is_better ? prepare_lines(args[2].toTensor(), shape) : at::Tensor();
+}
+
+/// oneDNN takes a signal as an image of one line.
+Stack with_two_axes(Stack args) {
+  if (args[4].toIntVector().size() > 1) return args;
+  for (const auto& [position, first] : {std::pair{4, 1}, {5, 0}, {6, 1}})
+    args[position] = Shape{first, args[position].toIntVector()[0]};
+  args[0] = args[0].isTensor() ? c10::IValue(args[0].toTensor().unsqueeze(2))
+                               : Shape{args[0].toIntVector()[0], args[0].toIntVector()[1], 1,
+                                       args[0].toIntVector()[2]};
+  args[2] = args[2].toTensor().unsqueeze(2);
+  return args;
+}
+
+const std::vector<ConvolutionMethod>& convolution_methods() {
+  static const std::vector<ConvolutionMethod> methods = {
+      {"winograd", prepare_for_winograd,
+       [](const Stack& args) {
+         return run_winograd(planes_in(args), args[1].toTensor(), args[0].toTensor());
+       }},
+      {"convolve_lines", prepare_for_lines,
+       [](const Stack& args) {
+         return convolve_lines(args[0].toTensor(), args[1].toTensor(), args[2].toTensor(),
+                               args[3].toTensor(), shape_in(args));
+       }},
+      {"cpu_convolution",
+       [](const Stack& given) {
+         const Stack args = with_two_axes(given);
+         return args[7].toBool() ? at::Tensor()
+                                 : prepare_convolution(args[2].toTensor(), shape_in(args),
+                                                       args[0].toIntVector());
+       },
+       [](const Stack& given) {
+         const Stack args = with_two_axes(given);
+         const at::Tensor images = run_convolution(args[0].toTensor(), args[1].toTensor(),
+                                                   args[3].toTensor(), shape_in(args));
+         return given[0].toTensor().dim() == 3 ? images.squeeze(2) : images;
+       }}};
+  return methods;
+}
+
 bool lower_convolution(Graph& graph, const Node& node, bool has_relu, const PlanRequest& request) {
-  static const OpPtr winograd =
-      value_op("winograd", kConvolutionArgs, [](const Stack& args, const Node&, const Tile&) {
-        return run_winograd(read_convolution(args), args[1].toTensor(), args[0].toTensor());
-      });
-  static const OpPtr direct = value_op(
-      "cpu_convolution", kConvolutionArgs, [](const Stack& args, const Node&, const Tile&) {
-        return run_convolution(read_convolution(args), args[1].toTensor(), args[0].toTensor());
-      });
-  // Its first argument is the output's size for Winograd's method, or else the input's shape.
-  static const OpPtr prepare = value_op(
-      "prepare_convolution", kConvolutionArgs, [](const Stack& args, const Node&, const Tile&) {
-        const Shape sizes = args[0].toIntVector();
-        return sizes.size() == 2 ? prepare_winograd(read_convolution(args), {sizes[0], sizes[1]})
-                                 : prepare_convolution(read_convolution(args), sizes);
-      });
-  const bool is_drawn = node.is("convolution") && has_drawn_weights(graph, node);
-  Node layer = node;
-  if (is_drawn) {
-    layer.arg("weight") =
-        add_weight(graph, node.name, at::zeros(graph.type(node.arg("weight")).shape));
-    layer.arg("bias") = {};
+  const Type type = graph.type(node);
+  const Type weight_type = graph.type(node.arg("weight"));
+  const bool is_transposed = node.number_arg("transposed") == 1;
+  const at::Tensor constant = weight_of(graph, node.arg("weight"));
+  const bool has_constants = constant.defined() && (node.arg("bias").is_none() ||
+                                                    weight_of(graph, node.arg("bias")).defined());
+  if (type.numel() == 0 || weight_type.dtype != at::kFloat || weight_type.numel() == 0 ||
+      !(has_constants || (!is_transposed && has_drawn_weights(graph, node))))
+    return false;
+  const at::Tensor zeros = at::zeros({type.shape[1]});
+  const Operand input_shape = to_operand(graph.type(node.args[0]).shape_for(2));
+  std::vector<Operand> args{input_shape, to_operand(type.shape)};
+  args.insert(args.end(), node.args.begin() + 1, node.args.end());
+  args.push_back(number(false));
+  Stack known = collect(args, [](const Operand& arg) {
+    return arg.is_list() ? c10::IValue(arg.integers().value_or(Shape())) : arg.constant;
+  });
+  known[2] = constant.defined() ? constant : at::zeros(weight_type.shape);
+  known[3] = zeros;
+  for (const ConvolutionMethod& method : convolution_methods()) {
+    // A single pass is there to be compared with PyTorch's, so it keeps the direct method.
+    const bool is_winograd = &method == convolution_methods().data();
+    const at::Tensor prepared =
+        is_winograd && request.n_samples == 1 ? at::Tensor() : method.prepare(known);
+    if (!prepared.defined()) continue;
+    if (args[3].is_none()) {
+      args[3] = add_weight(graph, node.name + ", bias", zeros);
+    } else {
+      args[3] = has_constants
+                    ? add_weight_of(graph, node, "bias", weight_of(graph, args[3]).contiguous())
+                    : graph.append(node, aten_op("contiguous"), {args[3]}, graph.type(args[3]));
+    }
+    args[1] = constant.defined() ? add_weight_of(graph, node, "prepared", prepared)
+                                 : graph.append(node, method.prepare_op, args, Type::of(prepared));
+    args[0] = node.args[0];
+    args.back() = number(has_relu && is_winograd);
+    return finish_with_relu(graph, node, graph.append(node, method.run_op, args, type),
+                            has_relu && !is_winograd);
   }
-  auto convolution = as_convolution(graph, layer);
-  if (!convolution) return false;
-  const Shape& shape = graph.type(node).shape;
-  // A single pass is there to be compared with PyTorch's, so it keeps the direct method.
-  const at::Tensor points =
-      request.n_samples > 1 ? prepare_winograd(*convolution, {shape[2], shape[3]}) : at::Tensor();
-  const Shape sizes =
-      points.defined() ? Shape{shape[2], shape[3]} : graph.type(node.args[0]).shape_for(2);
-  const at::Tensor prepared = points.defined() ? points : prepare_convolution(*convolution, sizes);
-  if (!prepared.defined()) return false;
-  convolution->has_relu = has_relu && points.defined();
-  std::vector<Operand> args = convolution_args(graph, layer, node.args[0], prepared, *convolution);
-  if (is_drawn) {
-    args[2] = node.arg("weight");
-    args[3] = graph.append(node, aten_op("contiguous"), {bias_or_zeros(graph, node)},
-                           graph.type(args[3]));
-    std::vector<Operand> for_layout = args;
-    for_layout[0] = to_operand(sizes);
-    for_layout[1] = {};
-    args[1] = graph.append(node, prepare, for_layout, Type::of(prepared));
-  }
-  const Operand sums =
-      graph.append(node, points.defined() ? winograd : direct, args, graph.type(node));
-  return finish_with_relu(graph, node, sums, has_relu && !points.defined());
+  return false;
 }
 
 }  // namespace
@@ -146,7 +237,7 @@ Graph use_cpu_kernels(const Graph& graph, const PlanRequest& request) {
     if (node.is("cat")) return !has_relu && lower_cat(result, node);
     if (node.is("linear")) return lower_linear(result, node, has_relu);
     if (node.is("max_pool2d")) return lower_pool(result, node, has_relu);
-    return lower_convolution(result, node, has_relu, request);
+    return node.is("convolution") && lower_convolution(result, node, has_relu, request);
   });
 }
 

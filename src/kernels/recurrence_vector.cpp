@@ -1,7 +1,7 @@
-#include "kernels/lstm_vector.h"
+#include "kernels/recurrence_vector.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "kernels/lstm_vector.cpp"
+#define HWY_TARGET_INCLUDE "kernels/recurrence_vector.cpp"
 #include <hwy/foreach_target.h>
 // The next two must follow that one.
 #include <hwy/contrib/math/math-inl.h>
@@ -34,6 +34,20 @@ void step_units(const float* from_input, const float* from_state, int64_t n_unit
   }
 }
 
+void step_gated_units(const float* from_input, const float* from_state, int64_t n_units,
+                      const float* bias, const float* before, float* state) {
+  for (int64_t i = 0; i < n_units; i += hn::MaxLanes(kFloats)) {
+    const auto load = [&](const float* numbers, int64_t gate = 0) HWY_ATTR {
+      return hn::LoadN(kFloats, numbers + gate * n_units + i, n_units - i);
+    };
+    const X reset = sigmoid(load(from_input) + load(from_state));
+    const X update = sigmoid(load(from_input, 1) + load(from_state, 1));
+    const X fresh =
+        VectorMath::tanh(hn::MulAdd(reset, load(from_state, 2) + load(bias), load(from_input, 2)));
+    hn::StoreN(hn::MulAdd(update, load(before) - fresh, fresh), kFloats, state + i, n_units - i);
+  }
+}
+
 }  // namespace
 }  // namespace dropcast::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -42,6 +56,12 @@ HWY_AFTER_NAMESPACE();
 namespace dropcast {
 
 HWY_EXPORT(step_units);
+HWY_EXPORT(step_gated_units);
+
+void step_gru(const float* from_input, const float* from_state, int64_t n_units, const float* bias,
+              const float* before, float* state) {
+  HWY_DYNAMIC_DISPATCH(step_gated_units)(from_input, from_state, n_units, bias, before, state);
+}
 
 void step_lstm(const float* from_input, const float* from_state, int64_t n_units, float* cell,
                float* state) {
