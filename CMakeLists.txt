@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(dropcast VERSION 0.1.0 LANGUAGES C CXX)
+project(dropcast VERSION 0.2.0 LANGUAGES C CXX)
 
 option(DROPCAST_CUDA "Build for GPUs, with NCCL" OFF)
 option(DROPCAST_TESTS "Build the unit tests" ${PROJECT_IS_TOP_LEVEL})

@@ -50,7 +50,9 @@ def pooled(n_axes: int, width: int) -> Layers:
 
 
 def transformer(n_tokens: int, width: int, n_layers: int) -> Layers:
-    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.1, "gelu", batch_first=True, norm_first=True)
+    layer = nn.TransformerEncoderLayer(
+        width, 4, 4 * width, 0.1, "gelu", batch_first=True, norm_first=True
+    )
     body = nn.TransformerEncoder(layer, n_layers, enable_nested_tensor=False)
     return [Positions(n_tokens, width), D(0.1), body, Step(lambda x: x.mean(1)), L(width, 10)]
 
@@ -79,7 +81,11 @@ def depthwise() -> Layers:
 
 
 def vit() -> Layers:
-    return [nn.Conv2d(3, 128, 4, 4), Step(lambda x: x.flatten(2).transpose(1, 2)), *transformer(64, 128, 4)]
+    return [
+        nn.Conv2d(3, 128, 4, 4),
+        Step(lambda x: x.flatten(2).transpose(1, 2)),
+        *transformer(64, 128, 4),
+    ]
 
 
 def volume() -> Layers:
@@ -102,9 +108,21 @@ def dense() -> Layers:
 
 def squeezed() -> Layers:
     def block() -> nn.Module:
-        gate = Gated(nn.AdaptiveAvgPool2d(1), nn.Conv2d(64, 8, 1), nn.SiLU(), nn.Conv2d(8, 64, 1), nn.Sigmoid())
+        gate = Gated(
+            nn.AdaptiveAvgPool2d(1),
+            nn.Conv2d(64, 8, 1),
+            nn.SiLU(),
+            nn.Conv2d(8, 64, 1),
+            nn.Sigmoid(),
+        )
         return Residual(
-            *(nn.GroupNorm(8, 64), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1), nn.GroupNorm(8, 64), nn.SiLU()),
+            *(
+                nn.GroupNorm(8, 64),
+                nn.SiLU(),
+                nn.Conv2d(64, 64, 3, padding=1),
+                nn.GroupNorm(8, 64),
+                nn.SiLU(),
+            ),
             *(D(0.1), nn.Conv2d(64, 64, 3, padding=1), gate),
         )
 
@@ -112,7 +130,10 @@ def squeezed() -> Layers:
 
 
 def residual_mlp() -> Layers:
-    blocks = [Residual(nn.BatchNorm1d(192), L(192, 384), R(), D(0.2), L(384, 192), D(0.1)) for _ in range(3)]
+    blocks = [
+        Residual(nn.BatchNorm1d(192), L(192, 384), R(), D(0.2), L(384, 192), D(0.1))
+        for _ in range(3)
+    ]
     return [L(54, 192), *blocks, nn.BatchNorm1d(192), R(), L(192, 7)]
 
 

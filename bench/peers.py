@@ -10,7 +10,12 @@ from torch import Tensor, nn
 from workloads import Split
 
 Sampler = Callable[[Tensor], Tensor]
-DRAWING = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.RNNBase)
+DRAWING = (
+    nn.modules.dropout._DropoutNd,
+    nn.MultiheadAttention,
+    nn.TransformerEncoderLayer,
+    nn.RNNBase,
+)
 
 
 def with_dropout(model: Split) -> Split:

@@ -50,7 +50,9 @@ def time_peers(model: Split, workload: Workload, rows: Tensor) -> dict[str, floa
     best: dict[str, float] = {}
     for name, make in reversed(PEERS.items()):
         sampler = make(model, workload.n_samples)
-        if name in BLIND and any(isinstance(x, nn.MultiheadAttention | nn.LSTM) for x in model.modules()):
+        if name in BLIND and any(
+            isinstance(x, nn.MultiheadAttention | nn.LSTM) for x in model.modules()
+        ):
             continue
         if name == "vmap" and any(isinstance(x, nn.RNNBase) for x in model.modules()):  # It fails.
             continue
@@ -143,8 +145,14 @@ def main() -> None:
             times = [1e3 * peers[peer] if peer in peers else "" for peer in PEERS]
             ratio = f"**{min(peers.values()) / ours:.1f}x**" if peers else ""
             sizes = [1, 8, 64, 1024][: 2 + (flops < 1e10) + (flops < 1e8)]
-            plain = workload.n_samples * plain_seconds(model, rows, sizes) if device == "cpu" else math.nan
-            print_row([name, *times, 1e3 * ours, ratio, 1e3 * plain, plain / ours, 1e3 * flops / speed])
+            plain = (
+                workload.n_samples * plain_seconds(model, rows, sizes)
+                if device == "cpu"
+                else math.nan
+            )
+            print_row(
+                [name, *times, 1e3 * ours, ratio, 1e3 * plain, plain / ours, 1e3 * flops / speed]
+            )
 
 
 if __name__ == "__main__":

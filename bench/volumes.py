@@ -33,13 +33,18 @@ def prepare(path: Path) -> Any:
 
 def train(model: nn.Module, cases: list[tuple[Tensor, Tensor]], size: int) -> None:
     crop = transforms.Compose(
-        [transforms.SpatialPadd(["x", "y"], [size] * 3), transforms.RandSpatialCropd(["x", "y"], [size] * 3)]
+        [
+            transforms.SpatialPadd(["x", "y"], [size] * 3),
+            transforms.RandSpatialCropd(["x", "y"], [size] * 3),
+        ]
     )
     loss = monai.losses.DiceCELoss(to_onehot_y=True, softmax=True)
     optimiser, n_steps = torch.optim.Adam(model.parameters()), 400
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1e-2, total_steps=n_steps)
     for _ in range(n_steps):
-        batch = [crop(dict(zip("xy", cases[i], strict=True))) for i in torch.randint(len(cases), (4,))]
+        batch = [
+            crop(dict(zip("xy", cases[i], strict=True))) for i in torch.randint(len(cases), (4,))
+        ]
         x, y = (torch.stack([item[key].as_tensor() for item in batch]) for key in "xy")
         optimiser.zero_grad()
         loss(model(x), y).backward()
@@ -48,7 +53,14 @@ def train(model: nn.Module, cases: list[tuple[Tensor, Tensor]], size: int) -> No
 
 
 @torch.no_grad()
-def loop(model: Callable[[Tensor], Tensor], images: Path, out: Path, size: int, n_samples: int, batch: int) -> None:
+def loop(
+    model: Callable[[Tensor], Tensor],
+    images: Path,
+    out: Path,
+    size: int,
+    n_samples: int,
+    batch: int,
+) -> None:
     """Each call has `batch` windows, of which as many as can be are copies for the samples."""
     copies = max(n for n in range(1, batch + 1) if n_samples % n == 0)
     for path in sorted(images.iterdir()):
@@ -56,7 +68,13 @@ def loop(model: Callable[[Tensor], Tensor], images: Path, out: Path, size: int, 
         sums, entropies = torch.zeros(()), torch.zeros(())
         for _ in range(n_samples // copies):
             stacked = x.as_tensor().expand(copies, -1, -1, -1, -1)
-            logits = monai.inferers.sliding_window_inference(stacked, [size] * 3, copies, lambda x: model(x.clone(memory_format=torch.contiguous_format)), mode="gaussian")
+            logits = monai.inferers.sliding_window_inference(
+                stacked,
+                [size] * 3,
+                copies,
+                lambda x: model(x.clone(memory_format=torch.contiguous_format)),
+                mode="gaussian",
+            )
             logs = logits.log_softmax(1)
             p = logs.exp()
             sums, entropies = sums + p.sum(0), entropies - (p * logs).sum((0, 1))
@@ -81,7 +99,14 @@ def timed(work: Callable[[], object]) -> float:
 
 def command(folder: Path, size: int, n_samples: int, *options: str) -> list[str]:
     return [
-        *(os.environ["DROPCAST_BIN"], "run", "--task=segmentation", "--normalize=case", "--overwrite", "--quiet"),
+        *(
+            os.environ["DROPCAST_BIN"],
+            "run",
+            "--task=segmentation",
+            "--normalize=case",
+            "--overwrite",
+            "--quiet",
+        ),
         *(f"--model={folder}/model.pt2", f"--input={folder}/images", f"--out={folder}/ours"),
         *(f"--window={size}", f"--samples={n_samples}", *options),
     ]
@@ -89,14 +114,26 @@ def command(folder: Path, size: int, n_samples: int, *options: str) -> list[str]
 
 def compare(name: str, model: nn.Module, folder: Path, size: int, n_samples: int) -> None:
     dropcast.export(model, torch.randn(2, 1, size, size, size), folder / "model.pt2")
-    ours = min(timed(lambda: subprocess.run(command(folder, size, n_samples), check=True)) for _ in range(2))
+    ours = min(
+        timed(lambda: subprocess.run(command(folder, size, n_samples), check=True))
+        for _ in range(2)
+    )
     for module in model.eval().modules():
         module.training = "Dropout" in type(module).__name__
     compiled, seconds = torch.compile(model, dynamic=False), []
     for batch in (1, 4):
         loop(compiled, folder / "images", folder / "theirs", size, batch, batch)
-        seconds.append(timed(lambda n=batch: loop(compiled, folder / "images", folder / "theirs", size, n_samples, n)))  # type: ignore[misc]
-    print(f"| {name} | {n_samples} | {min(seconds):.1f} | {ours:.1f} | {min(seconds) / ours:.1f} |", flush=True)
+        seconds.append(
+            timed(
+                lambda n=batch: loop(
+                    compiled, folder / "images", folder / "theirs", size, n_samples, n
+                )
+            )
+        )  # type: ignore[misc]
+    print(
+        f"| {name} | {n_samples} | {min(seconds):.1f} | {ours:.1f} | {min(seconds) / ours:.1f} |",
+        flush=True,
+    )
 
 
 def hippocampus(folder: Path, data: Path) -> None:
@@ -111,7 +148,10 @@ def hippocampus(folder: Path, data: Path) -> None:
     subprocess.run(command(folder, size, 32, f"--labels={data}/labels"), check=True)
     dice = monai.metrics.DiceMetric(include_background=False)
     for path in paths[16:]:
-        files = folder / "theirs/cases" / path.name.partition(".")[0] / "prediction.nii.gz", data / "labels" / path.name
+        files = (
+            folder / "theirs/cases" / path.name.partition(".")[0] / "prediction.nii.gz",
+            data / "labels" / path.name,
+        )
         dice(*(monai.networks.one_hot(load(file)[None], 3) for file in files))
     ours = json.loads((folder / "ours/summary.json").read_text())["metrics"]["foreground_dice"]
     print(f"Dice: {ours:.4f}, and MONAI's {dice.aggregate().item():.4f}")
@@ -128,7 +168,16 @@ def make_volumes(folder: Path, shape: tuple[int, ...], count: int) -> None:
 def ct(folder: Path) -> None:
     make_volumes(folder, (160, 160, 96), 2)
     models = {
-        "UNet": nets.UNet(3, 1, 4, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2, norm="batch", dropout=0.2),
+        "UNet": nets.UNet(
+            3,
+            1,
+            4,
+            (16, 32, 64, 128, 256),
+            (2, 2, 2, 2),
+            num_res_units=2,
+            norm="batch",
+            dropout=0.2,
+        ),
         "SegResNet": nets.SegResNet(in_channels=1, out_channels=4, dropout_prob=0.2),
     }
     for name, model in models.items():
@@ -146,11 +195,15 @@ def large(folder: Path) -> None:
         status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2]
         peak_kb = int(status.split()[0]) if status else peak_kb
         time.sleep(0.2)
-    print(f"exit code {process.returncode}, {peak_kb / 1e6:.1f} GB, {time.perf_counter() - began:.0f} s")
+    print(
+        f"exit code {process.returncode}, {peak_kb / 1e6:.1f} GB, {time.perf_counter() - began:.0f} s"
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("part", choices=["hippocampus", "ct", "large"])
     parser.add_argument("data", nargs="?", type=Path)
     parser.add_argument("--out", type=Path, help="a folder in which the files stay")

@@ -253,7 +253,12 @@ WORKLOADS |= {
     ),
 }
 WORKLOADS |= {
-    name: Workload(functools.partial(lambda layers: Chain(*layers()), layers), 32, shape, batch_sizes=(1, 4, 16))
+    name: Workload(
+        functools.partial(lambda layers: Chain(*layers()), layers),
+        32,
+        shape,
+        batch_sizes=(1, 4, 16),
+    )
     for name, (layers, shape) in KINDS.items()
 }
 # DistilBERT's layers on 192 tokens, for a host that can't fetch the real model.

@@ -1,6 +1,6 @@
 # rattler-build build --recipe conda --channel conda-forge [--variant flavour=cuda]
 context:
-  version: 0.1.0
+  version: 0.2.0
 
 package:
   name: dropcast

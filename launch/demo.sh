@@ -18,6 +18,8 @@ if [[ $kind == cuda ]] && has_gpu && ! launch/mpirun.sh -n 2 devices >/dev/null 
   devices=(--devices "0,0")
 fi
 launch/mpirun.sh -n 2 run --model demo/model.pt2 --input demo/x.npy --labels demo/y.npy \
+  --calibration-input demo/calibration_x.npy --calibration-labels demo/calibration_y.npy \
+  --ood-input demo/ood_x.npy --title "Handwritten digits" \
   --task classification --samples 100 --most-uncertain 5 --out demo/results --overwrite \
   "${devices[@]}"
 echo "The five least certain digits:"

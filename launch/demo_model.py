@@ -14,6 +14,7 @@ from torch import nn
 import dropcast
 
 N_TRAINING_ROWS = 1000
+N_CALIBRATION_ROWS = 200
 
 
 def train(images: torch.Tensor, labels: torch.Tensor) -> nn.Module:
@@ -46,8 +47,16 @@ def main(folder: Path) -> None:
     model = train(images[:N_TRAINING_ROWS], labels[:N_TRAINING_ROWS])
     folder.mkdir(exist_ok=True)
     dropcast.export(model, images, folder / "model.pt2")
-    np.save(folder / "x.npy", images[N_TRAINING_ROWS:].numpy())
-    np.save(folder / "y.npy", labels[N_TRAINING_ROWS:].numpy())
+    # Conformal sets need calibration rows that are drawn like the others.
+    rest = N_TRAINING_ROWS + torch.randperm(len(images) - N_TRAINING_ROWS)
+    for prefix, rows in (
+        ("calibration_", rest[:N_CALIBRATION_ROWS]),
+        ("", rest[N_CALIBRATION_ROWS:]),
+    ):
+        np.save(folder / f"{prefix}x.npy", images[rows].numpy())
+        np.save(folder / f"{prefix}y.npy", labels[rows].numpy())
+    # Digits on their side are out of distribution.
+    np.save(folder / "ood_x.npy", images[rest[:300]].transpose(2, 3).numpy())
 
 
 if __name__ == "__main__":

@@ -46,7 +46,11 @@ def study(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("study"))
     lab.model = network()
     lab.file = lab.export(lab.model, torch.randn(2, 1, *WINDOW))
-    lab.images, lab.labels, lab.affine = lab.path(), lab.path(), affine_of((2, -1, 1.5), (1, 2, 0), 0.1)
+    lab.images, lab.labels, lab.affine = (
+        lab.path(),
+        lab.path(),
+        affine_of((2, -1, 1.5), (1, 2, 0), 0.1),
+    )
     lab.affine = lab.affine.astype("f4").astype(float)  # As a file holds it.
     lab.x, lab.y = {}, {}
     for name, size in SIZES.items():
@@ -78,7 +82,8 @@ def assert_same_cases(results, expected):
 
 
 @pytest.mark.parametrize(
-    ("overlap", "mode", "ranks"), [(0.25, "gaussian", 1), (0.7, "gaussian", 3), (0, "constant", 2), (0.5, "constant", 1)]
+    ("overlap", "mode", "ranks"),
+    [(0.25, "gaussian", 1), (0.7, "gaussian", 3), (0, "constant", 2), (0.5, "constant", 1)],
 )
 def test_the_plain_pass_is_monais(lab, study, overlap, mode, ranks):
     options = "--no-dropout", "--overlap", overlap, "--blend", mode
@@ -112,7 +117,9 @@ def test_the_sampled_maps_are_monais_within_error(lab, study):
 
 
 @pytest.mark.parametrize("n_outputs", [1, 4])
-@pytest.mark.parametrize("options", [[], ["--multi-label"], ["--augment", "hflip", "--augment", "dflip"]])
+@pytest.mark.parametrize(
+    "options", [[], ["--multi-label"], ["--augment", "hflip", "--augment", "dflip"]]
+)
 def test_a_window_that_is_the_row_gives_the_rows_results(lab, n_outputs, options):
     x = torch.randn(3, 2, *WINDOW)
     path = lab.export(network(3, 2, n_outputs), x)
@@ -123,25 +130,41 @@ def test_a_window_that_is_the_row_gives_the_rows_results(lab, n_outputs, options
     cases = lab.run(path, x, *SEGMENT, *options, ranks=2)
     for kind in MAPS:
         expected = np.moveaxis(rows[kind], 1, -1) if is_multi or kind == "mean" else rows[kind]
-        np.testing.assert_allclose([case[kind] for case in cases.cases.values()], expected, atol=3e-6)
+        np.testing.assert_allclose(
+            [case[kind] for case in cases.cases.values()], expected, atol=3e-6
+        )
     for key in ("metrics", "plain_metrics"):
         for name in ("foreground_dice", "dice_retention_area", "nll", "ece", "accuracy"):
             assert cases.summary[key][name] == pytest.approx(rows.summary[key][name], abs=1e-5)
-    votes = rows.samples.argmax(2, keepdims=True) == np.arange(1, max(2, n_outputs))[:, None, None, None]
+    votes = (
+        rows.samples.argmax(2, keepdims=True)
+        == np.arange(1, max(2, n_outputs))[:, None, None, None]
+    )
     votes = (rows.samples > 0.5 if is_multi else votes).reshape(5, 3, -1, np.prod(WINDOW))
     assert_close(cases.sample_overlap, votes.all(0).sum(-1) / votes.any(0).sum(-1))
     assert_close(cases.volume_variation, votes.sum(-1).std(0, ddof=1) / votes.sum(-1).mean(0))
     assert_close(cases.volume_lower, np.quantile(votes.sum(-1), 0.05, 0))
 
 
-@pytest.mark.parametrize("options", [["--samples", 20], ["--samples", 2], ["--samples", 9, "--split", "rows"]])
+@pytest.mark.parametrize(
+    "options", [["--samples", 20], ["--samples", 2], ["--samples", 9, "--split", "rows"]]
+)
 def test_any_ranks_give_the_same_with_flips_and_an_ensemble(lab, study, options):
     other = lab.export(second := network(), torch.randn(2, 1, *WINDOW))
     options = [*SEGMENT, *options, "--labels", study.labels, "--model", other, "--augment", "vflip"]
     one, three = (lab.run(study.file, study.images, *options, ranks=n) for n in (1, 3))
     assert_same_cases(three, one)
     assert all(rank["seconds"]["compute"] > 0 for rank in three.summary["ranks"])
-    plain = lab.run(study.file, study.images, *SEGMENT, "--labels", study.labels, "--model", other, "--no-dropout")
+    plain = lab.run(
+        study.file,
+        study.images,
+        *SEGMENT,
+        "--labels",
+        study.labels,
+        "--model",
+        other,
+        "--no-dropout",
+    )
     assert three.summary["plain_metrics"]["nll"] == pytest.approx(plain.metrics["nll"])
     members = [probabilities(blended(model, study.x["liver_1"])) for model in (study.model, second)]
     between = stats.entropy(np.mean(members, 0), axis=-1) - stats.entropy(members, axis=-1).mean(0)
@@ -169,11 +192,18 @@ def test_scores(lab, study):
     table, dice, areas = results.to_pandas().set_index("name"), monai.metrics.DiceMetric(False), []
     for name, truth in study.y.items():
         maps = results.cases[name]
-        dice(*(nn.functional.one_hot(torch.tensor(z[None]).long(), 3).movedim(-1, 1) for z in (maps.prediction, truth)))
+        dice(
+            *(
+                nn.functional.one_hot(torch.tensor(z[None]).long(), 3).movedim(-1, 1)
+                for z in (maps.prediction, truth)
+            )
+        )
         for k in (1, 2):
             expected = sk.f1_score(truth.ravel() == k, maps.prediction.ravel() == k)
             assert table[f"dice_{k}"][name] == pytest.approx(expected)
-            assert table[f"volume_ml_{k}"][name] == pytest.approx((maps.prediction == k).sum() * 3e-3)
+            assert table[f"volume_ml_{k}"][name] == pytest.approx(
+                (maps.prediction == k).sum() * 3e-3
+            )
         order = maps.entropy.ravel().argsort()
         y, guess = truth.ravel()[order], maps.prediction.ravel()[order]
         curves = []
@@ -192,28 +222,45 @@ def test_scores(lab, study):
 @pytest.mark.parametrize("codes", ["RAS", "SLP"])
 def test_results_go_back_onto_the_cases_own_grid(lab, study, codes):
     t = monai.transforms
-    options = "--orientation", codes, "--spacing", "1.2,0.8,2.1", "--normalize", "0.5:2", "--no-dropout"
+    options = (
+        "--orientation",
+        codes,
+        "--spacing",
+        "1.2,0.8,2.1",
+        "--normalize",
+        "0.5:2",
+        "--no-dropout",
+    )
     results = lab.run(study.file, study.images, *SEGMENT, *options, "--labels", study.labels)
     prepare = t.Compose([t.Orientation(codes, labels=None), t.Spacing((1.2, 0.8, 2.1))])
     for name, x in study.x.items():
         prepared = prepare(MetaTensor(x[0], affine=torch.tensor(study.affine)))
         mean = blended(study.model, (prepared.as_tensor()[None] - 0.5) / 2).softmax(0)
         expected = prepare.inverse(MetaTensor(mean).copy_meta_from(prepared))
-        np.testing.assert_allclose(results.cases[name].mean, expected.numpy().transpose(1, 2, 3, 0), atol=1e-4)
+        np.testing.assert_allclose(
+            results.cases[name].mean, expected.numpy().transpose(1, 2, 3, 0), atol=1e-4
+        )
         assert not results.cases[name].mutual_information.any()
 
 
 def test_images_of_several_sizes(lab):
     model, images, masks = network(2, 3), lab.path(), lab.path()
-    pixels = {"a": np.random.randint(256, size=(41, 30, 3)), "b": np.random.randint(256, size=(9, 50, 3))}
+    pixels = {
+        "a": np.random.randint(256, size=(41, 30, 3)),
+        "b": np.random.randint(256, size=(9, 50, 3)),
+    }
     for folder, suffix in ((images, ""), (masks, "_mask")):
         folder.mkdir()
         for name, x in pixels.items():
-            Image.fromarray((x[..., 0] % 3 if suffix else x).astype("u1")).save(folder / f"{name}{suffix}.png")
+            Image.fromarray((x[..., 0] % 3 if suffix else x).astype("u1")).save(
+                folder / f"{name}{suffix}.png"
+            )
     options = "--task", "segmentation", "--no-dropout", "--labels", masks, "--normalize", "0.5:0.25"
     path = lab.export(model, torch.randn(2, 3, 16, 16), dynamic_axes=[2, 3])
     assert "--window or --cases" in lab.refusal(path, images, *options)
-    windowed, whole = (lab.run(path, images, *options, *how) for how in (["--window", 16], ["--cases"]))
+    windowed, whole = (
+        lab.run(path, images, *options, *how) for how in (["--window", 16], ["--cases"])
+    )
     for name, x in pixels.items():
         x = (torch.tensor(x).permute(2, 0, 1)[None] / 255 - 0.5) / 0.25
         assert_close(windowed.cases[name].mean, probabilities(blended(model, x, (16, 16))))
@@ -225,7 +272,9 @@ def test_images_of_several_sizes(lab):
 def test_a_flat_model_takes_a_volume_slice_by_slice(lab, study):
     model = network(2)
     path = lab.export(model, torch.randn(2, 1, 8, 12))
-    results = lab.run(path, study.images, "--task", "segmentation", "--window", "8,12", "--no-dropout")
+    results = lab.run(
+        path, study.images, "--task", "segmentation", "--window", "8,12", "--no-dropout"
+    )
     slices = [probabilities(blended(model, x, (8, 12))) for x in study.x["liver_1"].unbind(-1)]
     assert_close(results.cases["liver_1"].mean, np.stack(slices, 2))
 
@@ -233,7 +282,10 @@ def test_a_flat_model_takes_a_volume_slice_by_slice(lab, study):
 class Volumes(torch.utils.data.Dataset):
     def __init__(self, study):
         self.items = [
-            {"image": MetaTensor(x[0], affine=torch.tensor(study.affine)), "label": study.y[name][None]}
+            {
+                "image": MetaTensor(x[0], affine=torch.tensor(study.affine)),
+                "label": study.y[name][None],
+            }
             for name, x in study.x.items()
         ]
 
@@ -250,16 +302,22 @@ def test_from_python(lab, study, run):
     loader = torch.utils.data.DataLoader(Volumes(study), 2, shuffle=True, num_workers=1)
     for data, out in ((Volumes(study), lab.path()), (loader, None)):
         results = run(study.model, data, ranks=2, out=out, **options)
-        assert results.metrics["foreground_dice"] == pytest.approx(expected.metrics["foreground_dice"])
+        assert results.metrics["foreground_dice"] == pytest.approx(
+            expected.metrics["foreground_dice"]
+        )
         for row, name in enumerate(SIZES):
-            np.testing.assert_allclose(results.cases[str(row)].mean, expected.cases[name].mean, atol=1e-4)
+            np.testing.assert_allclose(
+                results.cases[str(row)].mean, expected.cases[name].mean, atol=1e-4
+            )
     assert_close(results.volume_ml, expected.volume_ml)
 
     pairs = [(x[0], study.y[name]) for name, x in study.x.items()]
     whole = run(study.model, pairs, task="segmentation", no_dropout=True, cases=True)
     unasked = run(study.model, Volumes(study), task="segmentation", no_dropout=True)
     for results in (whole, unasked):
-        assert_close(results.cases["0"].mean, probabilities(study.model(study.x["liver_1"])[0].detach()))
+        assert_close(
+            results.cases["0"].mean, probabilities(study.model(study.x["liver_1"])[0].detach())
+        )
 
 
 def test_keep_and_overwrite(lab, study):
@@ -270,7 +328,9 @@ def test_keep_and_overwrite(lab, study):
     results = lab.run(study.file, study.images / "liver_2.nii.gz", *options, out=out)
     left = {path for path in (out / "cases").rglob("*") if path.is_file()}
     assert left == {notes, out / "cases/liver_2/entropy.nii.gz"}
-    assert sorted(os.listdir(out)) == sorted({name.split("/")[0] for name in results.summary["files"]} | {"summary.json"})
+    assert sorted(os.listdir(out)) == sorted(
+        {name.split("/")[0] for name in results.summary["files"]} | {"summary.json"}
+    )
     (out / "cases/liver_1/entropy.nii.gz").write_text("mine")
     assert "would replace" in lab.refusal(study.file, study.images, *options, out=out)
 
@@ -306,13 +366,17 @@ def test_what_is_refused(lab, study):
 @pytest.mark.parametrize("sent", [signal.SIGUSR1, signal.SIGKILL])
 def test_a_single_case_resumes_on_other_ranks(lab, study, sent):
     path, out = save(lab.path(".nii"), torch.randn(24, 24, 24)), lab.path()
-    options = *SEGMENT, "--samples", 400
+    options = *SEGMENT, "--samples", 4000
     arguments = lab.arguments(study.file, path, *options, "--checkpoint-every", 0, out=out)
     with subprocess.Popen(command(*arguments), stderr=subprocess.DEVNULL) as process:
         while not (out / ".partial/checkpoint.json").exists() and process.poll() is None:
             time.sleep(0.002)
         process.send_signal(sent)
-    assert 0 < len(json.loads((out / ".partial/checkpoint.json").read_text())["case"]["samples"]) < 400
+    assert (
+        0
+        < len(json.loads((out / ".partial/checkpoint.json").read_text())["case"]["samples"])
+        < 4000
+    )
     resumed = lab.run(study.file, path, *options, "--resume", out=out, ranks=2)
     assert "resuming the case" in resumed.log
     assert_same_cases(resumed, lab.run(study.file, path, *options))

@@ -205,7 +205,8 @@ def test_each_task_of_a_launcher_has_its_own(small, lab, launcher):
 def test_the_keywords_are_the_programs_options():
     options = set(re.findall(r"^  --([a-z-]+)", call("run", "--help").stdout, re.M))
     keywords = {name.replace("_", "-") for name in inspect.signature(dropcast.run).parameters}
-    assert keywords ^ options == {"data", "ranks", "keep-eval", "input", "class-name"}
+    for_texts = {"tokenizer", "max-length", "truncate", "text-column", "pair-column"}
+    assert keywords ^ options == {"data", "ranks", "keep-eval", "input", "class-name"} | for_texts
     assert inspect.signature(dropcast.Cluster.run).parameters["samples"].annotation is int
     with pytest.raises(TypeError, match=r"no option sample\. Is it samples"):
         dropcast.run(mlp(), X, sample=3)

@@ -14,7 +14,9 @@ def check(lab, model, x, *ops):
     plan = call("inspect", path, "--graph").stdout if ops else ""
     assert all(f"dropcast::{op}(" in plan for op in ops)
     options = "--device", "cpu", "--no-audit"
-    assert_close(lab.samples(path, x, 3, *options), lab.samples(path, x, 3, *options, "--no-rewrites"))
+    assert_close(
+        lab.samples(path, x, 3, *options), lab.samples(path, x, 3, *options, "--no-rewrites")
+    )
 
 
 class SideBySide(nn.ModuleList):
@@ -46,13 +48,20 @@ def test_convolutions(lab, n_axes, is_transposed):
 
 @pytest.mark.parametrize("fill", [0, 1e6])
 def test_winograds_method_on_volumes(lab, fill):
-    shapes = [(8, 8, 3, 1), (9, 20, (3, 5, 5), (0, 2, 1)), (17, 16, (2, 3, 3), 2), (24, 9, (1, 3, 3), 0)]
+    shapes = [
+        (8, 8, 3, 1),
+        (9, 20, (3, 5, 5), (0, 2, 1)),
+        (17, 16, (2, 3, 3), 2),
+        (24, 9, (1, 3, 3), 0),
+    ]
     layers = [nn.Conv3d(n_in, n_out, kernel, 1, padding) for n_in, n_out, kernel, padding in shapes]
     x = torch.randn(2, 24, 27, 12, 15)
     x[1, :, 3, 4, 5] += fill
     path, options = lab.export(SideBySide(layers), x), ("--device", "cpu", "--no-audit")
     assert call("inspect", path, "--graph").stdout.count("dropcast::winograd(") == len(layers)
-    ours, expected = (torch.tensor(lab.samples(path, x, 2, *options, *more)) for more in ([], ["--no-rewrites"]))
+    ours, expected = (
+        torch.tensor(lab.samples(path, x, 2, *options, *more)) for more in ([], ["--no-rewrites"])
+    )
     assert ((ours - expected).abs() <= 1e-4 + 1e-2 * expected.abs()).all()
     assert_close(ours[:, 0], expected[:, 0])
 
@@ -71,13 +80,18 @@ def test_group_and_instance_norms_far_from_zero(lab, shape):
 @pytest.mark.parametrize("seed", range(4))
 def test_recurrent_layers_with_their_states(lab, kind, seed):
     n_layers, is_both_ways, is_batch_first = seed % 3 + 1, seed % 2 == 1, seed < 2
-    rnn = kind(5, 7 + 9 * seed, n_layers, seed != 2, is_batch_first, 0.3 * (seed == 1), is_both_ways)
+    rnn = kind(
+        5, 7 + 9 * seed, n_layers, seed != 2, is_batch_first, 0.3 * (seed == 1), is_both_ways
+    )
 
     def run(m, x):
         first = x[:, 0, :1].expand(n_layers * (1 + is_both_ways), -1, rnn.hidden_size).contiguous()
         x = m.drop(x) if is_batch_first else m.drop(x).transpose(0, 1)
         steps, last = m.rnn(x, (first, -first) if kind is nn.LSTM else first)
-        parts = [steps.transpose(0, 1) if is_batch_first else steps, *(last if kind is nn.LSTM else [last])]
+        parts = [
+            steps.transpose(0, 1) if is_batch_first else steps,
+            *(last if kind is nn.LSTM else [last]),
+        ]
         return torch.cat([part.transpose(0, 1).flatten(1) for part in parts], 1)
 
     check(lab, Function(run, rnn=rnn, drop=nn.Dropout()), torch.randn(41, 6, 5), "recur")

@@ -57,7 +57,9 @@ def test_every_type_of_number(lab, identity, kind, order):
 
 
 def patched(lab, offset, layout, *values, suffix=".nii"):
-    content = bytearray(save(lab.path(".nii"), np.arange(210, dtype="f4").reshape(SHAPE)).read_bytes())
+    content = bytearray(
+        save(lab.path(".nii"), np.arange(210, dtype="f4").reshape(SHAPE)).read_bytes()
+    )
     struct.pack_into(layout, content, offset, *values)
     path = lab.path(suffix)
     path.write_bytes(gzip.compress(content) if suffix.endswith(".gz") else content)

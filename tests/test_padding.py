@@ -55,7 +55,12 @@ class Unclear(ByName):
 def inputs_for(model, width):
     keep = torch.arange(width) < LENGTHS[:, None]
     ids = (torch.arange(width) * 7 + torch.arange(5)[:, None]) % 19 + 1
-    all_inputs = {"ids": ids * keep, "keep": keep, "attention_mask": keep.long(), "pad_mask": (~keep).long()}
+    all_inputs = {
+        "ids": ids * keep,
+        "keep": keep,
+        "attention_mask": keep.long(),
+        "pad_mask": (~keep).long(),
+    }
     names = model.forward.__code__.co_varnames[1 : model.forward.__code__.co_argcount]
     return {name: all_inputs[name] for name in names}, keep.numpy()
 
@@ -71,8 +76,16 @@ def run_padded(lab, model, width, *options, labels=None, ranks=1):
 @pytest.mark.parametrize("task", ["classification", "regression", "raw"])
 def test_more_padding_changes_nothing(lab, kind, task):
     model = kind(1 if task == "regression" else 4)
-    labels = {"classification": torch.randint(4, (5, 48)), "regression": torch.randn(5, 48)}.get(task)
-    options = ["--task", task, "--most-uncertain", 5, *["--noise-precision", 2] * (task == "regression")]
+    labels = {"classification": torch.randint(4, (5, 48)), "regression": torch.randn(5, 48)}.get(
+        task
+    )
+    options = [
+        "--task",
+        task,
+        "--most-uncertain",
+        5,
+        *["--noise-precision", 2] * (task == "regression"),
+    ]
     short = run_padded(lab, model, 12, *options, labels=labels)
     long = run_padded(lab, model, 48, *options, labels=labels, ranks=2)
     columns = long.to_pandas().columns
@@ -84,10 +97,14 @@ def test_more_padding_changes_nothing(lab, kind, task):
     assert np.array_equal(long.padding, ~keep)
     if task == "classification":
         assert_close(long.to_pandas().entropy, long.entropy.sum(1) / LENGTHS.numpy())
-        assert long.metrics["nll"] == pytest.approx(sk.log_loss(labels[keep], long.mean[keep]), rel=1e-4)
+        assert long.metrics["nll"] == pytest.approx(
+            sk.log_loss(labels[keep], long.mean[keep]), rel=1e-4
+        )
         assert long.summary["work"]["padding_trimmed"] == (kind in (ByIds, ByFlags))
     if task == "regression":
-        assert long.metrics["mae"] == pytest.approx(sk.mean_absolute_error(labels[keep], long.mean[keep]))
+        assert long.metrics["mae"] == pytest.approx(
+            sk.mean_absolute_error(labels[keep], long.mean[keep])
+        )
 
 
 def test_rows_stop_as_without_their_padding(lab):
@@ -96,7 +113,11 @@ def test_rows_stop_as_without_their_padding(lab):
     counts = []
     for width in (12, 48):
         inputs, _ = inputs_for(model, width)
-        counts.append(lab.run(lab.export(model, inputs), inputs, *options, "--samples", 400).n_samples.tolist())
+        counts.append(
+            lab.run(
+                lab.export(model, inputs), inputs, *options, "--samples", 400
+            ).n_samples.tolist()
+        )
     assert counts[0] == counts[1]
 
 

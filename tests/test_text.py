@@ -23,31 +23,65 @@ TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC", "E-LOC", "S-LOC"]
 
 
 def make_tokenizer(is_causal=False):
-    core = tokenizers.Tokenizer(tokenizers.models.WordPiece({piece: i for i, piece in enumerate(PIECES)}))
+    core = tokenizers.Tokenizer(
+        tokenizers.models.WordPiece({piece: i for i, piece in enumerate(PIECES)})
+    )
     core.normalizer = tokenizers.normalizers.BertNormalizer()
     core.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     if is_causal:
-        return hf.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="[CLS]", padding_side="left")
+        return hf.PreTrainedTokenizerFast(
+            tokenizer_object=core, bos_token="[CLS]", padding_side="left"
+        )
     specials = [("[CLS]", 2), ("[SEP]", 3)]
-    core.post_processor = tokenizers.processors.TemplateProcessing("[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", specials)
+    core.post_processor = tokenizers.processors.TemplateProcessing(
+        "[CLS] $A [SEP]", "[CLS] $A [SEP] $B:1 [SEP]:1", specials
+    )
     names = ["input_ids", "token_type_ids", "attention_mask"]
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]", unk_token="[UNK]", model_input_names=names)
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="[PAD]", unk_token="[UNK]", model_input_names=names
+    )
 
 
 def make_model(kind):
-    sizes = {**zoo.LAYERS, "vocab_size": len(PIECES), "max_position_embeddings": 64, "initializer_range": 0.3}
-    small = {"vocab_size": len(PIECES), "bos_token_id": 2, "eos_token_id": 3, "decoder_start_token_id": 0}
+    sizes = {
+        **zoo.LAYERS,
+        "vocab_size": len(PIECES),
+        "max_position_embeddings": 64,
+        "initializer_range": 0.3,
+    }
+    small = {
+        "vocab_size": len(PIECES),
+        "bos_token_id": 2,
+        "eos_token_id": 3,
+        "decoder_start_token_id": 0,
+    }
     return {
-        "classifier": lambda: hf.BertForSequenceClassification(hf.BertConfig(**sizes, id2label={0: "NO", 1: "YES"})),
-        "tagger": lambda: hf.BertForTokenClassification(hf.BertConfig(**sizes, id2label=dict(enumerate(TAGS)))),
-        "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=16, n_layer=2, n_head=2, n_positions=64, initializer_range=0.3, **small)),
-        "t5": lambda: hf.T5ForConditionalGeneration(hf.T5Config(d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2, **small)),
+        "classifier": lambda: hf.BertForSequenceClassification(
+            hf.BertConfig(**sizes, id2label={0: "NO", 1: "YES"})
+        ),
+        "tagger": lambda: hf.BertForTokenClassification(
+            hf.BertConfig(**sizes, id2label=dict(enumerate(TAGS)))
+        ),
+        "gpt2": lambda: hf.GPT2LMHeadModel(
+            hf.GPT2Config(
+                n_embd=16, n_layer=2, n_head=2, n_positions=64, initializer_range=0.3, **small
+            )
+        ),
+        "t5": lambda: hf.T5ForConditionalGeneration(
+            hf.T5Config(d_model=16, d_kv=8, d_ff=32, num_layers=1, num_heads=2, **small)
+        ),
     }[kind]().eval()
 
 
 def make_words(seed, n_rows=9):
     chance = random.Random(seed)
-    return [["".join(chance.choices("abcdefg", k=chance.randint(1, 3))) for _ in range(chance.randint(1, 8))] for _ in range(n_rows)]
+    return [
+        [
+            "".join(chance.choices("abcdefg", k=chance.randint(1, 3)))
+            for _ in range(chance.randint(1, 8))
+        ]
+        for _ in range(n_rows)
+    ]
 
 
 TEXTS, OTHERS = ([" ".join(words) for words in make_words(seed)] for seed in (0, 1))
@@ -58,7 +92,12 @@ def run_job(lab, kind, data, *options, ranks=1):
     model, job, out = make_model(kind), lab.path(), lab.path()
     model.save_pretrained(lab.folder / "model")
     make_tokenizer(kind == "gpt2").save_pretrained(lab.folder / "model")
-    assert text.main(["--model", str(lab.folder / "model"), "--data", str(data), "--out", str(job), *options]) == 0
+    assert (
+        text.main(
+            ["--model", str(lab.folder / "model"), "--data", str(data), "--out", str(job), *options]
+        )
+        == 0
+    )
     process = call("run", "--config", job / "job.ini", "--out", out, "--no-dropout", ranks=ranks)
     assert process.returncode == 0, process.stderr
     return model, Results(out)
@@ -67,13 +106,28 @@ def run_job(lab, kind, data, *options, ranks=1):
 @torch.no_grad()
 def test_classification_of_pairs_from_a_file(lab):
     first = ["=a, <b>", *TEXTS[1:]]
-    table = pd.DataFrame({"ID": list("rstuvwxyz"), "Premise": first, "Hypothesis": OTHERS, "Label": ["yes", "No", ""] * 3})
-    model, results = run_job(lab, "classifier", lab.text(table.to_csv(sep=";", index=False), ".csv"), ranks=2)
-    expected = model(**make_tokenizer()(first, OTHERS, padding=True, return_tensors="pt")).logits.softmax(1)
+    table = pd.DataFrame(
+        {
+            "ID": list("rstuvwxyz"),
+            "Premise": first,
+            "Hypothesis": OTHERS,
+            "Label": ["yes", "No", ""] * 3,
+        }
+    )
+    model, results = run_job(
+        lab, "classifier", lab.text(table.to_csv(sep=";", index=False), ".csv"), ranks=2
+    )
+    expected = model(
+        **make_tokenizer()(first, OTHERS, padding=True, return_tensors="pt")
+    ).logits.softmax(1)
     assert_close(results.mean, expected)
     assert results.labels.tolist() == [1, 0, -1] * 3
     rows = results.to_pandas()
-    assert (rows.text.tolist(), rows.text_pair.tolist(), rows.name.tolist()) == (first, OTHERS, list("rstuvwxyz"))
+    assert (rows.text.tolist(), rows.text_pair.tolist(), rows.name.tolist()) == (
+        first,
+        OTHERS,
+        list("rstuvwxyz"),
+    )
     assert rows.prediction_name.tolist() == [["NO", "YES"][i] for i in expected.argmax(1)]
     assert "=a, &lt;b&gt;" in results.report
     assert results.summary["work"]["padding_trimmed"]
@@ -83,16 +137,27 @@ def test_classification_of_pairs_from_a_file(lab):
 def test_tagging_from_a_conll_file(lab):
     sentences, chance = [*make_words(2, 40), ["a", "\u200b", "b,c"]], random.Random(0)
     tags = [chance.choices(TAGS, k=len(words)) for words in sentences]
-    lines = ["\n".join(f"{w} NN {t}" for w, t in zip(*pair, strict=True)) for pair in zip(sentences, tags, strict=True)]
+    lines = [
+        "\n".join(f"{w} NN {t}" for w, t in zip(*pair, strict=True))
+        for pair in zip(sentences, tags, strict=True)
+    ]
     model, results = run_job(lab, "tagger", lab.text("-DOCSTART- -X- O\n\n" + "\n\n".join(lines)))
     words, predicted = results.to_pandas("words"), []
     for row, sentence in enumerate(sentences):
-        encoding = make_tokenizer()([word.replace("\u200b", "[UNK]") for word in sentence], is_split_into_words=True, return_tensors="pt")
+        encoding = make_tokenizer()(
+            [word.replace("\u200b", "[UNK]") for word in sentence],
+            is_split_into_words=True,
+            return_tensors="pt",
+        )
         firsts = [encoding.word_ids().index(i) for i in range(len(sentence))]
         p = model(**encoding).logits[0, firsts].softmax(1)
         predicted.append([TAGS[i] for i in p.argmax(1)])
         own = words.loc[[row]]
-        assert (own.word.tolist(), own.prediction_name.tolist(), own.label_name.tolist()) == (sentence, predicted[-1], tags[row])
+        assert (own.word.tolist(), own.prediction_name.tolist(), own.label_name.tolist()) == (
+            sentence,
+            predicted[-1],
+            tags[row],
+        )
         assert_close(own.entropy, stats.entropy(p, axis=1))
     for name in ("f1", "precision", "recall"):
         score = getattr(seqeval.metrics, f"{name}_score")(tags, predicted)
@@ -108,13 +173,18 @@ def log_probabilities(model, source, target, n=1):
     with torch.no_grad():
         if model.config.is_encoder_decoder:
             return model(source, labels=target).logits.log_softmax(2), target
-        return model(torch.cat([source, target], 1)).logits[:, source.shape[1] - 1 : -1].log_softmax(2), target
+        return model(torch.cat([source, target], 1)).logits[
+            :, source.shape[1] - 1 : -1
+        ].log_softmax(2), target
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
 def test_likelihoods_from_a_file(lab, kind):
     quality = [1, 2, 2, 5, 3, 9, 0, 2, 7]
-    lines = [json.dumps({"source": s, "translation": t, "score": q}) for s, t, q in zip(TEXTS, OTHERS, quality, strict=True)]
+    lines = [
+        json.dumps({"source": s, "translation": t, "score": q})
+        for s, t, q in zip(TEXTS, OTHERS, quality, strict=True)
+    ]
     model, results = run_job(lab, kind, lab.text("\n\n".join(lines), ".jsonl"), ranks=2)
     for row in range(len(TEXTS)):
         logs, target = log_probabilities(model, TEXTS[row], OTHERS[row])
@@ -123,8 +193,12 @@ def test_likelihoods_from_a_file(lab, kind):
         tokens = results.to_pandas("tokens").loc[[row]]
         assert tokens.word.tolist() == [PIECES[i] for i in target[0]]
         assert_close(tokens.log_probability, chosen)
-        assert_close(results.token_entropy[row][~results.padding[row]], stats.entropy(logs[0].exp(), axis=1))
-    assert results.metrics["pearson"] == pytest.approx(stats.pearsonr(results.mean, quality)[0], abs=1e-5)
+        assert_close(
+            results.token_entropy[row][~results.padding[row]], stats.entropy(logs[0].exp(), axis=1)
+        )
+    assert results.metrics["pearson"] == pytest.approx(
+        stats.pearsonr(results.mean, quality)[0], abs=1e-5
+    )
     assert results.metrics["spearman"] == pytest.approx(stats.spearmanr(results.mean, quality)[0])
     assert results.summary["work"]["padding_trimmed"]
 
@@ -132,14 +206,20 @@ def test_likelihoods_from_a_file(lab, kind):
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
 def test_sampled_likelihoods_are_transformers_within_error(run, kind):
     model, n = make_model(kind), 1000
-    results = run(model, TEXTS[:3], targets=OTHERS[:3], tokenizer=make_tokenizer(kind == "gpt2"), samples=n)
+    results = run(
+        model, TEXTS[:3], targets=OTHERS[:3], tokenizer=make_tokenizer(kind == "gpt2"), samples=n
+    )
     for row in range(3):
         logs, target = log_probabilities(model.train(), TEXTS[row], OTHERS[row], n)
         scores = logs.gather(2, target[..., None]).mean((1, 2))
         assert abs(results.mean[row] - scores.mean()) < 5 * scores.std() * (2 / n) ** 0.5
         assert results.variance[row] == pytest.approx(scores.var().item(), rel=0.3)
-        information = stats.entropy(logs.exp().mean(0), axis=1) - stats.entropy(logs.exp(), axis=2).mean(0)
-        assert results.token_mutual_information[row].sum() == pytest.approx(information.sum(), rel=0.1)
+        information = stats.entropy(logs.exp().mean(0), axis=1) - stats.entropy(
+            logs.exp(), axis=2
+        ).mean(0)
+        assert results.token_mutual_information[row].sum() == pytest.approx(
+            information.sum(), rel=0.1
+        )
 
 
 @pytest.mark.parametrize("kind", ["classifier", "tagger", "gpt2", "t5"])
@@ -156,15 +236,31 @@ def test_no_row_depends_on_the_others_or_on_the_ranks(run, kind):
 @pytest.mark.parametrize("is_on_gpu", [False, True])
 def test_likelihoods_are_those_of_the_samples_of_an_ensemble(lab, request, is_on_gpu):
     def member(function):
-        parts = {"embedding": torch.nn.Embedding(30, 8), "last": torch.nn.Linear(8, 30), "drop": torch.nn.Dropout(0.3)}
-        return lab.export(Function(lambda m, x: function(m.last(m.drop(m.embedding(x)))), **parts), ids)
+        parts = {
+            "embedding": torch.nn.Embedding(30, 8),
+            "last": torch.nn.Linear(8, 30),
+            "drop": torch.nn.Dropout(0.3),
+        }
+        return lab.export(
+            Function(lambda m, x: function(m.last(m.drop(m.embedding(x)))), **parts), ids
+        )
 
     ids, targets = torch.randint(30, (5, 9)), torch.randint(-20, 30, (5, 9))
     targets[:, 4] = 1
     # The graph shows the first one's head, and not the second's.
     first, second = member(lambda x: (x / 3).tanh() * 5), member(lambda x: x.flip(2))
     logs = special.log_softmax(lab.samples(first, ids, 6, "--model", second).astype(float), 3)
-    options = "--model", second, "--task", "likelihood", "--targets", targets, "--samples", 6, "--save-samples"
+    options = (
+        "--model",
+        second,
+        "--task",
+        "likelihood",
+        "--targets",
+        targets,
+        "--samples",
+        6,
+        "--save-samples",
+    )
     runner = request.getfixturevalue("gpu") if is_on_gpu else lab
     results = runner.run(first, ids, *options, "--labels", torch.randn(5), ranks=2)
     is_scored = (targets >= 0).numpy()
@@ -177,14 +273,19 @@ def test_likelihoods_are_those_of_the_samples_of_an_ensemble(lab, request, is_on
     assert_close(results.token_entropy[~results.padding], entropy[is_scored])
     assert_close(results.token_mutual_information[~results.padding], information[is_scored])
     assert list(results.summary["plain_metrics"]) == ["pearson", "spearman"]
-    assert "vocabulary has 30" in lab.refusal(first, ids, "--task", "likelihood", "--targets", targets + 30)
+    assert "vocabulary has 30" in lab.refusal(
+        first, ids, "--task", "likelihood", "--targets", targets + 30
+    )
 
 
 def test_nothing_as_large_as_a_row_over_the_vocabulary_is_held(lab):
     model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(8, 50_000))
     path = lab.export(model, torch.randn(2, 4, 8), dynamic_axes=[1])
     options = "--task", "likelihood", "--samples", 2, "--device", "cpu", "--targets"
-    few, many = (peak_kb(lab, path, torch.randn(1, n, 8), *options, np.ones((1, n), int)) for n in (200, 2000))
+    few, many = (
+        peak_kb(lab, path, torch.randn(1, n, 8), *options, np.ones((1, n), int))
+        for n in (200, 2000)
+    )
     assert many - few < 2000 * 50_000 * 4 / 1024 / 4
 
 
@@ -239,6 +340,8 @@ def test_files_that_are_unclear(lab, content, suffix, message):
 def test_parquet_gives_its_own_names_for_the_classes(lab):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     notes = {"info": {"features": {"label": {"names": ["yes", "no"]}}}}
-    table = arrow.table({"text": ["a", "b"], "label": [0, 1]}).replace_schema_metadata({"huggingface": json.dumps(notes)})
+    table = arrow.table({"text": ["a", "b"], "label": [0, 1]}).replace_schema_metadata(
+        {"huggingface": json.dumps(notes)}
+    )
     parquet.write_table(table, path := lab.path(".parquet"))
     assert run_job(lab, "classifier", path)[1].labels.tolist() == [1, 0]

@@ -49,8 +49,12 @@ COUNTING = {
     "a query that sees nothing": lambda m, h, pad: attend(
         h, (pad[:, None] + CAUSAL).clamp_max(1) * -1e9
     )[:, 0],
-    "attention that sees one place ahead": lambda m, h, pad: (attend(h, CAUSAL.triu(2) * -1e9) * ~pad[..., None]).sum(1),
-    "attention that looks only ahead": lambda m, h, pad: (attend(h, CAUSAL.T * -1e9) * ~pad[..., None]).sum(1),
+    "attention that sees one place ahead": lambda m, h, pad: (
+        attend(h, CAUSAL.triu(2) * -1e9) * ~pad[..., None]
+    ).sum(1),
+    "attention that looks only ahead": lambda m, h, pad: (
+        attend(h, CAUSAL.T * -1e9) * ~pad[..., None]
+    ).sum(1),
     "a layer that reads backwards": lambda m, h, pad: (m.both_ways(h)[0] * ~pad[..., None]).sum(1),
     "the last state": lambda m, h, pad: m.forwards(h)[1][0] + (h * ~pad[..., None]).sum(1),
     "the last place": lambda m, h, pad: attend(h, pad[:, None] * -1e9)[:, -1],

@@ -33,5 +33,8 @@ dependencies:
   - h5py=3
   - pillow=12
   - transformers=5.9
+  - nibabel=5
+  - monai=1.5
+  - seqeval=1.2
   - pytest=9.1
   - pytest-xdist=3.8

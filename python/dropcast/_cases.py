@@ -70,7 +70,9 @@ class CaseStream:
 
 def window_like(rows: torch.Tensor, window: Any) -> torch.Tensor:
     """The middle of the first row, at the size of `window`, as an example for the model."""
-    sizes = np.array(window.split(",") if isinstance(window, str) else window, int).reshape(-1).tolist()
+    sizes = (
+        np.array(window.split(",") if isinstance(window, str) else window, int).reshape(-1).tolist()
+    )
     sizes *= rows.dim() - 2 if len(sizes) == 1 else 1
     if len(sizes) > rows.dim() - 2:
         raise ValueError(

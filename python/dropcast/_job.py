@@ -177,7 +177,12 @@ class Job(contextlib.ExitStack):
                 dataset := getattr(given, "dataset", given), "__getitem__"
             ):
                 self.enter_context(preserving(dataset))
-            call = given, options.pop(labels, None), "data" if name == "input" else name, has_task and bool(labels)
+            call = (
+                given,
+                options.pop(labels, None),
+                "data" if name == "input" else name,
+                has_task and bool(labels),
+            )
             try:
                 sets[name] = reader.read(*call)
             except RaggedError:
@@ -288,7 +293,9 @@ class Job(contextlib.ExitStack):
 
     def _export(self, model: nn.Module, example: _Example, may_repeat: bool) -> SentModel:
         if self._is_text:
-            return self._exports.send(model, short_example(example.arguments), [1], self._keep_eval, may_repeat)
+            return self._exports.send(
+                model, short_example(example.arguments), [1], self._keep_eval, may_repeat
+            )
         # Without a window, the model gets each case at its own size.
         axes = (2, 3, 4) if example.are_cases and "window" not in self._options else ()
         return self._exports.send(model, example.arguments, axes, self._keep_eval, may_repeat)
@@ -327,13 +334,19 @@ class Job(contextlib.ExitStack):
             lambda leaf: first_rows(leaf) if isinstance(leaf, Column) else leaf, rows.arguments
         )
         is_named = all(isinstance(key, str) for key in arguments)
-        return _Example(arguments if is_named else tuple(arguments.values()), reply["has_images"], reply["are_cases"])
+        return _Example(
+            arguments if is_named else tuple(arguments.values()),
+            reply["has_images"],
+            reply["are_cases"],
+        )
 
     def _answer(self, wire: Wire, fields: dict[str, Any], blocks: list[Block]) -> None:
         if "say" in fields:
             print(fields["say"], end="", file=sys.stderr, flush=True)
         elif "file" in fields:
-            path = self._folder.joinpath(*(part for part in fields["file"].split("/") if part != ".."))
+            path = self._folder.joinpath(
+                *(part for part in fields["file"].split("/") if part != "..")
+            )
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("ab") as file:
                 file.write(blocks[0].content)

@@ -16,7 +16,9 @@ from dropcast._results import Array
 from dropcast._seeded import SeededRows, preserving
 
 _BATCH_BYTES = 1 << 20
-RAGGED_REMEDY = "Pad or resize all rows to one shape, or for a segmentation give window or cases=True"
+RAGGED_REMEDY = (
+    "Pad or resize all rows to one shape, or for a segmentation give window or cases=True"
+)
 
 
 @dataclass

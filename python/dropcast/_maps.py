@@ -58,4 +58,6 @@ def find_cases(folder: Path, files: list[str], owner: object = None) -> dict[str
             case.paths[path.name.partition(".")[0]] = folder / path
             case._owner = owner
     # The cases of an array are named by their rows.
-    return dict(sorted(cases.items(), key=lambda item: item[0].zfill(10) if item[0].isdigit() else item[0]))
+    return dict(
+        sorted(cases.items(), key=lambda item: item[0].zfill(10) if item[0].isdigit() else item[0])
+    )

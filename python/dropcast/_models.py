@@ -61,9 +61,13 @@ def send_script(model: torch.jit.ScriptModule) -> SentModel:
         return SentModel(Archive(_held(path)))
 
 
-def _export(model: nn.Module, example: Any, dynamic_axes: Sequence[int], keep_eval: Sequence[str]) -> SentModel:
+def _export(
+    model: nn.Module, example: Any, dynamic_axes: Sequence[int], keep_eval: Sequence[str]
+) -> SentModel:
     with tempfile.TemporaryDirectory(prefix="dropcast-") as folder:
-        program, _ = write_model(model, example, path := Path(folder, "model.pt2"), dynamic_axes, keep_eval)
+        program, _ = write_model(
+            model, example, path := Path(folder, "model.pt2"), dynamic_axes, keep_eval
+        )
         with zipfile.ZipFile(path) as archive:
             graph = archive.read(
                 next(name for name in archive.namelist() if name.endswith("/model.json"))
@@ -93,7 +97,12 @@ class Exports:
         self._archives: list[Archive] = []
 
     def send(
-        self, model: nn.Module, example: Any, dynamic_axes: Sequence[int], keep_eval: Sequence[str], may_repeat: bool
+        self,
+        model: nn.Module,
+        example: Any,
+        dynamic_axes: Sequence[int],
+        keep_eval: Sequence[str],
+        may_repeat: bool,
     ) -> SentModel:
         model = unwrap(model)
         snapshot = (

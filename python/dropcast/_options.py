@@ -17,7 +17,9 @@ class Options(TypedDict, total=False):
     """`dropcast run --help` describes each. One that is None is left out."""
 
     samples: int
-    task: Literal["raw", "classification", "regression", "segmentation", "qa", "tagging", "likelihood"]
+    task: Literal[
+        "raw", "classification", "regression", "segmentation", "qa", "tagging", "likelihood"
+    ]
     labels: Any
     seed: int
     output: int | str | Sequence[int | str]

@@ -21,7 +21,9 @@ def load(name: str, kind: str, purpose: str) -> tuple[Any, Any]:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model, loading = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name, output_loading_info=True, dtype="auto")
+    model, loading = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(
+        name, output_loading_info=True, dtype="auto"
+    )
     if untrained := sorted(loading["missing_keys"]):
         raise ValueError(
             f"{name} is not trained for {purpose}: its checkpoint lacks "
@@ -39,7 +41,9 @@ def longest_input(model: Any, unless_known: int) -> int:
         if name.endswith("position_embeddings") and isinstance(module, torch.nn.Embedding):
             first = 0 if module.padding_idx is None else module.padding_idx + 1
             return module.num_embeddings - first
-    return int(getattr(getattr(model, "config", None), "max_position_embeddings", None) or unless_known)
+    return int(
+        getattr(getattr(model, "config", None), "max_position_embeddings", None) or unless_known
+    )
 
 
 def check_free(out: Path, overwrite: bool) -> None:
@@ -58,7 +62,9 @@ def drafting(out: Path) -> Iterator[Path]:
             path.replace(out / path.name)
 
 
-def write_job(folder: Path, model: Any, example: Any, inputs: Mapping[str, Any], lines: Sequence[str]) -> None:
+def write_job(
+    folder: Path, model: Any, example: Any, inputs: Mapping[str, Any], lines: Sequence[str]
+) -> None:
     """The model, its inputs, and a job.ini with those further lines."""
     _, draws = write_model(model, example, folder / "model.pt2", dynamic_axes=[1])
     for name, rows in inputs.items():

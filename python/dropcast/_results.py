@@ -15,7 +15,17 @@ import numpy.typing as npt
 from dropcast._maps import find_cases
 
 Array = npt.NDArray[Any]
-_TEXT_COLUMNS = ("name", "prediction_name", "label_name", "id", "answer", "word", "text", "text_pair", "target")
+_TEXT_COLUMNS = (
+    "name",
+    "prediction_name",
+    "label_name",
+    "id",
+    "answer",
+    "word",
+    "text",
+    "text_pair",
+    "target",
+)
 
 
 def _mapped(path: Path) -> mmap.mmap:

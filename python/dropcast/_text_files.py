@@ -18,7 +18,9 @@ FORMATS = {
 _MOST_TITLE_LINES = 5
 
 
-def read_table(path: Path, kind: str | None, heads: Collection[str], tags: Collection[str]) -> Table:
+def read_table(
+    path: Path, kind: str | None, heads: Collection[str], tags: Collection[str]
+) -> Table:
     """A CSV file's header has one of `heads`, in lower case. With `tags`, text may be CoNLL."""
     is_given, kind = kind is not None, kind or FORMATS.get(path.suffix.lower(), "text")
     if kind == "parquet":
@@ -48,9 +50,13 @@ def _read_json(path: Path, text: str) -> list[dict[str, Any]]:
     records = []
     for number, line in enumerate([text] if is_one_list else text.split("\n")):
         try:
-            records += json.loads(line) if is_one_list else [json.loads(line)] if line.strip() else []
+            records += (
+                json.loads(line) if is_one_list else [json.loads(line)] if line.strip() else []
+            )
         except json.JSONDecodeError as error:
-            raise ValueError(f"line {number + error.lineno} of {path} is not JSON: {error.msg}") from None
+            raise ValueError(
+                f"line {number + error.lineno} of {path} is not JSON: {error.msg}"
+            ) from None
     return [record if isinstance(record, dict) else {"text": record} for record in records]
 
 
@@ -99,8 +105,14 @@ def _rows_of(text: str, separator: str, quotes: bool) -> Iterator[tuple[int, lis
 def _find_header(text: str, heads: Collection[str]) -> tuple[str, int] | None:
     """The separator, and the lines before it. The first line that fits wins, with its most columns."""
     for number, line in enumerate(text.lstrip().split("\n", _MOST_TITLE_LINES + 1)[:-1]):
-        names = {separator: next(csv.reader([line], delimiter=separator), []) for separator in "\t,;|"}
-        fitting = [key for key, cells in names.items() if {cell.strip().lower() for cell in cells} & {*heads}]
+        names = {
+            separator: next(csv.reader([line], delimiter=separator), []) for separator in "\t,;|"
+        }
+        fitting = [
+            key
+            for key, cells in names.items()
+            if {cell.strip().lower() for cell in cells} & {*heads}
+        ]
         if fitting:
             return max(fitting, key=lambda key: len(names[key])), number
     return None
@@ -110,7 +122,9 @@ def _read_csv(path: Path, text: str, heads: Collection[str]) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     if (header := _find_header(text + "\n", heads)) is None:
         first = text.lstrip().partition("\n")[0][:200]
-        raise ValueError(f"{path} has no header with one of {', '.join(heads)}. Give --text-column. It begins: {first}")
+        raise ValueError(
+            f"{path} has no header with one of {', '.join(heads)}. Give --text-column. It begins: {first}"
+        )
     separator, n_titles = header
     n_before = text[: len(text) - len(text.lstrip())].count("\n") + n_titles
     text = "\n" * n_before + text.split("\n", n_before)[-1]
@@ -151,16 +165,33 @@ def _read_conll(path: Path, lines: list[str]) -> Table:
         fields = line.rstrip().split("\t") if "\t" in line.strip() else line.split()
         if not fields or fields[0] == "-DOCSTART-":
             sentences.append([])
-        elif not (line.startswith("# ") and not sentences[-1] and ("=" in line or line.startswith("# id"))):
+        elif not (
+            line.startswith("# ") and not sentences[-1] and ("=" in line or line.startswith("# id"))
+        ):
             sentences[-1].append(fields)
     sentences = [sentence for sentence in sentences if sentence]
     if len(widths := {len(fields) for sentence in sentences for fields in sentence}) > 1:
-        odd = next(fields for sentence in sentences for fields in sentence if len(fields) != len(sentences[0][0]))
-        raise ValueError(f"the lines of {path} differ in their number of fields, as at: {' '.join(odd)}")
-    is_numbered = widths > set() and min(widths) > 2 and all(
-        fields[0] == str(number) for sentence in sentences for number, fields in enumerate(sentence, 1)
+        odd = next(
+            fields
+            for sentence in sentences
+            for fields in sentence
+            if len(fields) != len(sentences[0][0])
+        )
+        raise ValueError(
+            f"the lines of {path} differ in their number of fields, as at: {' '.join(odd)}"
+        )
+    is_numbered = (
+        widths > set()
+        and min(widths) > 2
+        and all(
+            fields[0] == str(number)
+            for sentence in sentences
+            for number, fields in enumerate(sentence, 1)
+        )
     )
-    table: Table = {"tokens": [[fields[is_numbered] for fields in sentence] for sentence in sentences]}
+    table: Table = {
+        "tokens": [[fields[is_numbered] for fields in sentence] for sentence in sentences]
+    }
     if widths != {1}:
         table["tags"] = [[fields[-1] for fields in sentence] for sentence in sentences]
     return table

@@ -14,19 +14,30 @@ from dropcast._twin import unwrap
 TEXT_OPTIONS = ("max_length", "truncate", "text_column", "pair_column")
 
 
-def tokenise(model: Any, data: Any, sets: dict[str, str], options: dict[str, Any]) -> dict[str, Any]:
+def tokenise(
+    model: Any, data: Any, sets: dict[str, str], options: dict[str, Any]
+) -> dict[str, Any]:
     """Gives the main set's arguments, and puts the rest into `options`. `sets` name their labels."""
     if not isinstance(model, nn.Module):
-        raise TypeError("with a tokenizer, give the model as a module. python -m dropcast.text makes a job of files")
+        raise TypeError(
+            "with a tokenizer, give the model as a module. python -m dropcast.text makes a job of files"
+        )
     config, kind = getattr(unwrap(model), "config", None), type(unwrap(model)).__name__
     task = options["task"] = options.get("task") or task_of([kind], config)
     if task == "likelihood" and "MaskedLM" in kind:
-        raise ValueError(f"a {kind} sees the tokens that it is to predict. Give a causal or an encoder-decoder model")
+        raise ValueError(
+            f"a {kind} sees the tokens that it is to predict. Give a causal or an encoder-decoder model"
+        )
     names = options.get("class_names", ())
     if isinstance(names, str | os.PathLike):
         names = filter(None, map(str.strip, Path(names).read_text("utf-8-sig").splitlines()))
     encoder = Encoder(
-        model, options.pop("tokenizer"), task, options.pop("max_length", None), options.pop("truncate", False), list(map(str, names))
+        model,
+        options.pop("tokenizer"),
+        task,
+        options.pop("max_length", None),
+        options.pop("truncate", False),
+        list(map(str, names)),
     )
     columns = {role: options.pop(f"{role}_column", None) for role in ("text", "pair", "id")}
     columns["target"] = options.pop("targets", None)

@@ -42,9 +42,14 @@ def prepare(
     _pretrained.check_free(out, overwrite)
     config = transformers.AutoConfig.from_pretrained(model_name)
     task = task or task_of(config.architectures or (), config)
-    kinds = {"tagging": "TokenClassification", "likelihood": "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM"}
+    kinds = {
+        "tagging": "TokenClassification",
+        "likelihood": "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM",
+    }
     if task == "likelihood" and "MaskedLM" in "".join(config.architectures or ()):
-        raise ValueError(f"{model_name} sees the tokens that it is to predict. Give a causal or an encoder-decoder model")
+        raise ValueError(
+            f"{model_name} sees the tokens that it is to predict. Give a causal or an encoder-decoder model"
+        )
     model, tokenizer = _pretrained.load(model_name, kinds.get(task, "SequenceClassification"), task)
     encoder = Encoder(model, tokenizer, task, max_length, truncate, list(class_name or ()))
     asked = {role: columns.get(f"{role}_column") for role in _ROLES}
@@ -59,18 +64,32 @@ def prepare(
                 np.save(draft / f"{name}.npy", values)
                 lines.append(f"{name} = {name}.npy")
         if encoder.class_names:
-            names = (" ".join(name.split()) or str(number) for number, name in enumerate(encoder.class_names))
+            names = (
+                " ".join(name.split()) or str(number)
+                for number, name in enumerate(encoder.class_names)
+            )
             (draft / "classes.txt").write_text("\n".join(names) + "\n", "utf-8")
             lines.append("class-names = classes.txt")
-        lines.append(f'title = "{" ".join(Path(model_name).name.replace("#", " ").split()) or task}"')
-        _pretrained.write_job(draft, model, short_example(padded.inputs | encoder.constants), padded.inputs, lines)
+        lines.append(
+            f'title = "{" ".join(Path(model_name).name.replace("#", " ").split()) or task}"'
+        )
+        _pretrained.write_job(
+            draft, model, short_example(padded.inputs | encoder.constants), padded.inputs, lines
+        )
     return len(tokens.records)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _pretrained.parser_for("text", __doc__, "CSV, JSON Lines, Parquet, plain text or CoNLL")
+    parser = _pretrained.parser_for(
+        "text", __doc__, "CSV, JSON Lines, Parquet, plain text or CoNLL"
+    )
     parser.add_argument("--task", choices=TASKS, help="(the model's)")
-    parser.add_argument("--format", dest="data_format", choices=sorted({*FORMATS.values()}), help="(by the file's name)")
+    parser.add_argument(
+        "--format",
+        dest="data_format",
+        choices=sorted({*FORMATS.values()}),
+        help="(by the file's name)",
+    )
     for role, what in _ROLES.items():
         parser.add_argument(f"--{role}-column", metavar="NAME", help=f"with {what}; '' for none")
     parser.add_argument("--class-name", action="append", help="in place of the model's. Repeats")

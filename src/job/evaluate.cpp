@@ -64,6 +64,10 @@ class Steps {
   /// One for each of the rank's members, or none if the steps are to end.
   using Arrivals = std::vector<MemberRun::Arrival>;
 
+  bool keeps_samples(int64_t step) const {
+    return source_.keeps_samples || exchange_.positions(step, 0).begin < source_.n_traced;
+  }
+
   /// Computes a part of the step's rows, and hands it to the lane once the last one has left.
   /// `rows` is kept from part to part.
   std::future<void> take_part(int64_t step, int64_t part, const Arrivals& arrivals,
@@ -81,7 +85,7 @@ class Steps {
                  [&] { shares.push_back(compute(step, part, slot, arrivals[slot], rows[slot])); });
     }
     // Rank 0 takes the samples of ranks that have more members than it.
-    for (int64_t slot = std::ssize(runs_); source_.keeps_samples && slot < exchange_.n_slots();
+    for (int64_t slot = std::ssize(runs_); keeps_samples(step) && slot < exchange_.n_slots();
          ++slot)
       sample_and_save(step, part, slot, nullptr);
     Fence ended(device_);
@@ -201,7 +205,7 @@ class Steps {
       shares.push_back({Tally(runs_[slot].sampler(), rows[slot], runs_[slot].member().stopping),
                         plain.empty() ? Moments() : Moments::of(plain[slot]), rows[slot]});
       shares.back().tally.take(sampled[slot]);
-      if (!source_.keeps_samples) continue;
+      if (!keeps_samples(step)) continue;
       auto saving = lane_.hand_over([=, this] {
         exchange_.save_samples({step, 0, slot, 0, sampled[slot].size(1)},
                                sampled[slot].narrow(2, 0, 1));
@@ -215,10 +219,10 @@ class Steps {
     MemberRun& run = runs_[slot];
     const Member& member = run.member();
     Share share{Tally(run.sampler(), rows, member.stopping), {}, rows};
-    if (source_.keeps_samples)
+    if (keeps_samples(step))
       sample_and_save(step, rows.part, static_cast<int64_t>(slot), &share.tally);
     const auto timed = times_.measure(Phase::kCompute);
-    if (!source_.keeps_samples) share.tally.draw(member.samples);
+    if (!keeps_samples(step)) share.tally.draw(member.samples);
     // The last rank's share of the samples is the smallest.
     if (exchange_.has_plain_pass() &&
         model_.group.ranks.rank() + 1 == model_.grid.holders(member.index).end)

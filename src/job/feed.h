@@ -33,6 +33,7 @@ struct RowSource {
   Range rows;
   bool is_scored = false;  ///< The plain pass and each member are to have their own metrics.
   bool keeps_samples = false;
+  int64_t n_traced = 0;  ///< The samples of the set's first rows, so many, are wanted in any case.
 
   const SetInfo& info() const { return feed.sets[set]; }
 };

@@ -119,10 +119,10 @@ class Job {
     const std::vector<Range> done = rows_among(feed_->sets, {0, n_done_});
     Outcome outcome{true};
     for (int64_t set = 0, first = 0; set < std::ssize(done) && outcome.is_complete; ++set) {
-      const SetInfo& info = feed_->sets[set];
-      if (recorder_) recorder_->begin_set(*model_, info, first);
-      outcome = evaluate(*model_, source_for(*model_, *feed_, set, {done[set].end, info.n_rows}),
-                         recorder_.get(), caller_.wants_to_stop, notes_);
+      const RowSource source =
+          source_for(*model_, *feed_, set, {done[set].end, feed_->sets[set].n_rows});
+      if (recorder_) recorder_->begin_set(*model_, source, first);
+      outcome = evaluate(*model_, source, recorder_.get(), caller_.wants_to_stop, notes_);
       world_.on_root([&] { recorder_->finish_set(outcome); });
       first += outcome.end;
     }

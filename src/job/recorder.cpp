@@ -28,12 +28,16 @@ Recorder::Recorder(Folder& folder, const Identity& identity, const CompiledModel
       helpers_(model.cluster.device().is_cpu()
                    ? 0
                    : std::min(model.cluster.placement().n_threads, 8) - 1) {
-  begin_set(model, feed.sets[0], 0);
+  begin_set(model, source_for(model, feed, 0, {}), 0);
 }
 
-void Recorder::begin_set(const CompiledModel& model, const SetInfo& set, int64_t first_position) {
+void Recorder::begin_set(const CompiledModel& model, const RowSource& source,
+                         int64_t first_position) {
   model_ = &model;
-  set_ = set;
+  set_ = source.info();
+  keeps_samples_ = source.keeps_samples;
+  // A run that was begun without them can't have them all.
+  n_traced_ = source.rows.begin == 0 || store_.has(kTracedSamples) ? source.n_traced : 0;
   first_position_ = first_position;
   state_ = model.checkpoint();
 }
@@ -127,7 +131,18 @@ void Recorder::write(Range rows, int64_t part, Arrays arrays) {
 void Recorder::write_samples(Range rows, int64_t part, Range samples, const at::Tensor& values) {
   const auto timed = times_.measure(Phase::kWriting);
   folder_.check_claim();
-  SampleFiles(store_, *model_, set_).write(rows, part, samples, values);
+  if (keeps_samples_) SampleFiles(store_, *model_, set_).write(rows, part, samples, values);
+  const Range traced = rows.overlap({0, n_traced_});
+  if (traced.empty()) return;
+  const int64_t n_values = values.size(2);
+  store_.create(kTracedSamples,
+                {model_->grid.n_members * model_->grid.n_samples, n_traced_, n_values},
+                values.scalar_type());
+  const at::Tensor by_sample = take_rows(values, {0, traced.size()}).transpose(0, 1).contiguous();
+  if (traced.size() == n_traced_) return store_.write(kTracedSamples, samples.begin, by_sample);
+  for (int64_t i = 0; i < samples.size(); ++i)
+    store_.write_at(kTracedSamples, ((samples.begin + i) * n_traced_ + traced.begin) * n_values,
+                    by_sample[i]);
 }
 
 void Recorder::end_step() {

@@ -26,7 +26,7 @@ class Recorder final : public Sink {
   int64_t n_done() const { return n_done_; }
 
   /// The rows that follow are of that set, which begins at that position.
-  void begin_set(const CompiledModel& model, const SetInfo& set, int64_t first_position);
+  void begin_set(const CompiledModel& model, const RowSource& source, int64_t first_position);
   void write(Range rows, int64_t part, Arrays arrays) override;
   void write_samples(Range rows, int64_t part, Range samples, const at::Tensor& values) override;
   /// Checkpoints if it is time to. Only here, so that a resumed run has the same batches.
@@ -60,6 +60,8 @@ class Recorder final : public Sink {
   Json state_;  ///< What a checkpoint says of the model.
   const CompiledModel* model_ = nullptr;
   SetInfo set_;
+  bool keeps_samples_ = false;
+  int64_t n_traced_ = 0;
   int64_t first_position_ = 0;
   Stopwatch since_checkpoint_;
   std::map<std::pair<std::string, int64_t>, at::Tensor> so_far_;  ///< For `add_part`.

@@ -4,6 +4,7 @@
 #include "job/sample_files.h"
 #include "results/pictures.h"
 #include "support/errors.h"
+#include "tasks/scoring.h"
 
 namespace dropcast {
 namespace {
@@ -43,6 +44,19 @@ double line_bytes(const Columns& columns) {
   return n_bytes;
 }
 
+/// As many as are quick to store and to score, if that is enough to say something.
+int64_t count_traced(const CompiledModel& model, int64_t n_rows) {
+  constexpr int64_t kMostValues = 1 << 20;
+  constexpr int64_t kLeastRows = 50;
+  const Settings& settings = model.settings;
+  if (settings.samples < 2 || settings.tolerance || settings.task.name == "qa" ||
+      !settings.augment.transforms.empty() || model.parts().divides_rows())
+    return 0;
+  const int64_t n_most = std::min<int64_t>(
+      kMostValues / count_saved(model.task()) / settings.samples / model.grid.n_members, 2048);
+  return n_most < std::min(n_rows, kLeastRows) ? 0 : std::min(n_most, n_rows);
+}
+
 }  // namespace
 
 RowSource source_for(const CompiledModel& model, const Feed& feed, size_t set, Range rows) {
@@ -50,9 +64,13 @@ RowSource source_for(const CompiledModel& model, const Feed& feed, size_t set, R
   const SetInfo& info = feed.sets[set];
   const bool has_own_samples =
       settings.save_samples || settings.augment.saves_inputs || compares_samples(settings);
-  return {feed, set, rows,
-          info.is_main() && info.has_labels && !model.task().scored_arrays().empty(),
-          info.is_main() ? has_own_samples : info.prefix == kTargetPrefix};
+  const bool is_scored = info.is_main() && info.has_labels && !model.task().scored_arrays().empty();
+  return {feed,
+          set,
+          rows,
+          is_scored,
+          info.is_main() ? has_own_samples : info.prefix == kTargetPrefix,
+          is_scored ? count_traced(model, info.n_rows) : 0};
 }
 
 bool is_of_set(const std::string& array, const SetInfo& set) {
@@ -87,6 +105,7 @@ ResultFiles::ResultFiles(const CompiledModel& model, const Feed& feed, int64_t n
     add_set(model, example, feed.sets[i], n_left);
     if (source_for(model, feed, i, {}).keeps_samples) add_samples(model, feed.sets[i], n_left);
   }
+  passing_.insert(kTracedSamples + ".npy");
   add_last_files(model, example, counted(feed.sets[0].n_rows));
   for (const std::string& name : settings_.keep) {
     if (std::ranges::count(choices_, name) > 0) continue;

@@ -207,7 +207,7 @@ void publish_results(const FinishedRun& run, Folder& folder, const Console& cons
   if (run.feed.names.texts && !model.task().word_table().empty())
     write_word_table(store.folder() / model.task().word_table(), model.task(), main,
                      run.feed.names);
-  summary.update(score_results(model.task(), main));
+  summary.update(score_results(model.task(), main, model.grid.n_members));
   if (!run.feed.names.classes.empty()) summary["class_names"] = run.feed.names.classes;
   if (!summary.contains("most_uncertain")) list_uncertain_rows(run, main, summary);
   summary.update({{"settings", settings_json(model.settings, Option::Scope::kOwn)},

@@ -11,11 +11,13 @@ std::string escape_markup(std::string_view text);
 
 /// A plot as a self-contained SVG element.
 struct Chart {
-  enum class Mark : uint8_t { kLine, kDots, kBars, kGuide };
+  enum class Mark : uint8_t { kLine, kDots, kBars, kGuide, kScatter };
   struct Series {
     std::string name;
     Mark mark = Mark::kLine;
     std::vector<std::array<double, 2>> points;
+    /// Empty, or each point's interval. A line has them as a band.
+    std::vector<std::array<double, 2>> bounds;
   };
   /// A labelled vertical line.
   struct Note {
@@ -28,6 +30,7 @@ struct Chart {
   std::vector<Series> series;
   std::vector<Note> notes;
   bool doubles_along_x = false;  ///< The x axis is logarithmic, with ticks at powers of two.
+  bool starts_at_zero = true;
 
   static constexpr int kWidth = 440;
   static constexpr int kHeight = 320;

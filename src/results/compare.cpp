@@ -136,7 +136,7 @@ std::string comparison_page(const Comparison& comparison) {
                     as_html(method_lines(comparison)));
   if (!figures.empty())
     page += html::section("Calibration and risk", "Each method's runs are pooled.",
-                          "<div class=charts>" + figures + "</div>\n");
+                          html::figures(figures));
   if (!comparison.differences.empty())
     page += html::section("Paired differences", "Where two methods ran on the same rows.",
                           as_html(difference_lines(comparison)));

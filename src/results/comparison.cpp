@@ -1,10 +1,10 @@
 #include "results/comparison.h"
 
 #include <boost/algorithm/string.hpp>
-#include <boost/math/distributions/students_t.hpp>
 #include <numeric>
 
 #include "support/errors.h"
+#include "tasks/groups.h"
 
 namespace dropcast {
 namespace {
@@ -34,11 +34,6 @@ Method read_method(const std::string& operand) {
   return {operand.substr(0, sign), {folders.begin(), folders.end()}};
 }
 
-double widened(double standard_error, size_t n) {
-  if (n < 2) return NAN;
-  return standard_error * quantile(boost::math::students_t(static_cast<double>(n - 1)), 0.975);
-}
-
 Average average_of(const Runs& runs, const std::string& metric) {
   return Average::of(collect(runs, [&](const StoredRun* run) { return run->metric(metric); }));
 }
@@ -59,7 +54,7 @@ double reach_over_rows(const Runs& mine, const Runs& theirs, const std::string& 
   }
   const double error =
       Average::of(differences).standard_error * (static_cast<double>(differences.size()) - 1);
-  return widened(std::sqrt(variance + error * error), differences.size());
+  return interval_reach(std::sqrt(variance + error * error), differences.size());
 }
 
 void add_differences(const Method& method, const Method& other, Comparison& comparison) {
@@ -78,8 +73,9 @@ void add_differences(const Method& method, const Method& other, Comparison& comp
     const auto& [mine, theirs] = splits.begin()->second;
     const bool has_splits = splits.size() > 1;
     comparison.differences.push_back({method.name, other.name, metric, average.mean,
-                                      has_splits ? widened(average.standard_error, splits.size())
-                                                 : reach_over_rows(mine, theirs, metric),
+                                      has_splits
+                                          ? interval_reach(average.standard_error, splits.size())
+                                          : reach_over_rows(mine, theirs, metric),
                                       has_splits ? fmt::format("{} splits", splits.size())
                                                  : fmt::format("{} rows", mine[0]->n_rows())});
   }

@@ -12,12 +12,16 @@ body{font:15px/1.5 system-ui,sans-serif;color:#222;background:#fff;max-width:104
 h1{font-size:26px;margin:0;overflow-wrap:anywhere}h2{font-size:18px;margin:34px 0 10px;padding-top:12px;border-top:1px solid #ddd}
 p{margin:6px 0;color:#555;overflow-wrap:anywhere}
 .tiles,.charts,.rows{display:grid;gap:12px}
-.tiles{grid-template-columns:repeat(auto-fit,minmax(140px,1fr));margin-top:18px}
+.tiles{grid-template-columns:repeat(auto-fit,minmax(152px,1fr));margin-top:18px}
 .tiles div{background:#f3f6f9;border-radius:6px;padding:10px 14px;color:#555}.tiles b{display:block;font-size:25px;color:#111}
-.charts{grid-template-columns:repeat(auto-fit,minmax(min(300px,100%),1fr));gap:20px}
+.charts{grid-template-columns:repeat(auto-fill,minmax(min(300px,100%),1fr));gap:20px}
 figure{margin:0}figcaption{font-size:13px;color:#555;overflow-wrap:anywhere}svg{width:100%;max-width:520px;height:auto}
 .rows{grid-template-columns:repeat(auto-fill,minmax(112px,1fr))}.rows img{width:100%;image-rendering:pixelated;border-radius:4px}
 .rows.wide{grid-template-columns:repeat(auto-fill,minmax(min(440px,100%),1fr))}
+.lead{font-size:19px;color:#111;margin:12px 0}.tiles small{display:block;font-size:13px}.tiles b span{font-size:14px;font-weight:400;color:#555}
+.better{color:#00694d;font-weight:600}.worse{color:#b03f00;font-weight:600}
+.text{color:#111;margin:2px 0 12px;line-height:1.8}.word{padding:2px;border-radius:3px}.word sub{color:#004a75;font-size:10px}
+.matrix td,.matrix th{padding:3px 9px;text-align:center;border:0}
 .scroll{overflow-x:auto}table{border-collapse:collapse;font-variant-numeric:tabular-nums}
 th,td{padding:4px 0 4px 22px;text-align:right;white-space:nowrap}th{border-bottom:1px solid #444;font-weight:600}
 td{border-bottom:1px solid #eee}th:first-child,td:first-child{text-align:left;padding-left:0}
@@ -70,6 +74,9 @@ std::string plain_title_of(const std::string& key) {
       {"aurc", "AURC"},
       {"augrc", "AUGRC"},
       {"miou", "mIoU"},
+      {"entity_f1", "Entity F1"},
+      {"foreground_dice", "Foreground Dice"},
+      {"dice_retention_area", "Dice retention area"},
       {"rmse", "RMSE"},
       {"mae", "MAE"},
       {"auroc", "AUROC"},
@@ -134,8 +141,16 @@ std::string curve_figure(const std::string& name, std::vector<Chart::Series> ser
     for (Chart::Series& line : series) line.mark = Chart::Mark::kDots;
     series.insert(series.begin(), {"calibrated", Chart::Mark::kGuide, {{0, 0}, {1, 1}}});
   }
-  return fmt::format("<figure>{}<figcaption>{}</figcaption></figure>\n",
-                     Chart{kind.x_label, kind.y_label, series, {}}.svg(), kind.caption);
+  return figure({kind.x_label, kind.y_label, series, {}, false, name != "dice_retention"},
+                kind.caption);
+}
+
+std::string figure(const Chart& chart, std::string_view caption) {
+  return fmt::format("<figure>{}<figcaption>{}</figcaption></figure>\n", chart.svg(), caption);
+}
+
+std::string figures(const std::string& html) {
+  return html.empty() ? "" : "<div class=charts>" + html + "</div>\n";
 }
 
 }  // namespace dropcast::html

@@ -21,6 +21,9 @@ std::string table(const Texts& heads, const std::vector<Texts>& rows);
 std::string object_table(const Json& objects);
 std::string tiles(const Json& figures, size_t n_most = 8);
 std::string section(std::string_view title, std::string_view note, const std::string& body);
+std::string figure(const Chart& chart, std::string_view caption);
+/// Lays some figures out side by side.
+std::string figures(const std::string& html);
 /// The figure for one of a summary's "curves", with these lines, or nothing for another name.
 std::string curve_figure(const std::string& name, std::vector<Chart::Series> series);
 

@@ -1,45 +1,11 @@
 #include "results/stored_run.h"
 
-#include "random/philox.h"
 #include "results/folder.h"
 #include "support/errors.h"
+#include "tasks/groups.h"
 
 namespace dropcast {
 namespace {
-
-/// An array less one row in each block of `n_groups`. Which one differs from block to block, so
-/// that no order of the rows shows in the groups.
-class WithoutGroup final : public Source {
- public:
-  WithoutGroup(const Source& whole, int64_t group, int64_t n_groups)
-      : whole_(whole), group_(group), n_groups_(n_groups), shape_(whole.shape()) {
-    const int64_t n_blocks = whole.n_rows() / n_groups;
-    shape_[0] -= n_blocks + (left_out(n_blocks) < whole.n_rows() % n_groups ? 1 : 0);
-  }
-
-  const Shape& shape() const override { return shape_; }
-  at::ScalarType dtype() const override { return whole_.dtype(); }
-  std::string digest() const override { return {}; }
-  at::Tensor read(Range rows) const override {
-    Shape kept;
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const auto [block, place] = std::div(row, n_groups_ - 1);
-      kept.push_back(block * n_groups_ + place + (place >= left_out(block) ? 1 : 0));
-    }
-    return whole_.read({kept.front(), kept.back() + 1})
-        .index_select(0, at::tensor(kept) - kept.front());
-  }
-
- private:
-  int64_t left_out(int64_t block) const {
-    return (group_ + philox({static_cast<uint32_t>(block), 0, 0, 0}, {}).w0) % n_groups_;
-  }
-
-  const Source& whole_;
-  int64_t group_;
-  int64_t n_groups_;
-  Shape shape_;
-};
 
 /// The run's task, as far as it scores stored arrays.
 std::unique_ptr<Task> task_of(const Json& summary, const ArrayStore& store) {
@@ -82,7 +48,7 @@ std::string StoredRun::rows_key() const {
 
 std::vector<Json> StoredRun::score_without_groups() const {
   constexpr int64_t kValuesInAll = 20'000'000;
-  const ArrayStore store(folder_);
+  ArrayStore store(folder_);
   if (summary_.at("settings").at("task") == "qa" || !store.has("mean") || !store.has("labels") ||
       n_rows() < 2)
     return {};
@@ -90,17 +56,7 @@ std::vector<Json> StoredRun::score_without_groups() const {
   const int64_t n_groups = std::min(
       n_rows(),
       std::clamp<int64_t>(kValuesInAll / c10::multiply_integers(store["mean"].shape()), 20, 200));
-  std::vector<std::string> names = task->arrays_read(true);
-  names.emplace_back("labels");
-  std::erase_if(names, [&](const std::string& name) { return !store.has(name); });
-  std::vector<Json> scores;
-  for (int64_t group = 0; group < n_groups; ++group) {
-    ArrayStore rest;
-    for (const std::string& name : names)
-      rest.hold(name, std::make_unique<WithoutGroup>(store[name], group, n_groups));
-    scores.push_back(task->score({rest, ""}, rest["labels"])["metrics"]);
-  }
-  return scores;
+  return dropcast::score_without_groups(*task, {store, ""}, n_groups);
 }
 
 std::vector<double> StoredRun::metric_without_groups(const std::string& name) const {

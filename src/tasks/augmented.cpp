@@ -39,6 +39,9 @@ class Augmented final : public Task {
   void conclude(const SetArrays& main, Json& summary) const override {
     inner_->conclude(main, summary);
   }
+  at::Tensor row_errors(const SetArrays& set, Range rows) const override {
+    return inner_->row_errors(set, rows);
+  }
   int64_t n_judged() const override { return inner_->n_judged(); }
   bool judges_probabilities() const override { return inner_->judges_probabilities(); }
   bool has_one_label() const override { return inner_->has_one_label(); }

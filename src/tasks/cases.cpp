@@ -60,6 +60,17 @@ class Cases final : public Task {
     return {"sample_overlap", "entropy", "mutual_information"};
   }
 
+  std::vector<std::string> arrays_read(bool /*is_scored*/) const override {
+    return {kCaseTotals, kCaseOverlap};
+  }
+  Json score(const SetArrays& set, const Source& /*labels*/) const override {
+    return score_cases(set);
+  }
+
+  at::Tensor row_errors(const SetArrays& set, Range rows) const override {
+    return 1 - set.read(kCaseOverlap, rows).select(1, 0);
+  }
+
   void conclude(const SetArrays& main, Json& summary) const override {
     summary["multi_label"] = pixels_.is_multi_label();
     if (main.has(kCaseTotals)) summary.update(score_cases(main));

@@ -182,6 +182,21 @@ class Categorical final : public Task {
     return result;
   }
 
+  Json score_samples(const at::Tensor& samples, const at::Tensor& labels) const override {
+    ClassScores scores(classes_.n_classes, 1, false);
+    classes_.for_each_labelled(
+        *wrap_tensor(samples.mean(0).view(with_rows(-1, classes_.stored_shape()))),
+        *wrap_tensor(labels), std::bind_front(&ClassScores::add, &scores));
+    return scores.result()["metrics"];
+  }
+
+  at::Tensor row_errors(const SetArrays& set, Range rows) const override {
+    const at::Tensor labels = set.read("labels", rows).view({rows.size(), -1});
+    const at::Tensor guesses =
+        classes_.classes_last(set.read("mean", rows)).argmax(-1).view(labels.sizes());
+    return ((guesses != labels) & (labels >= 0)).sum(1) / (labels >= 0).sum(1);
+  }
+
   void conclude(const SetArrays& main, Json& summary) const override {
     static constexpr std::array kKinds = {"logits", "probabilities", "log-probabilities"};
     summary["output_kind"] = kKinds.at(static_cast<size_t>(classes_.kind));

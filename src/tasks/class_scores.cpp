@@ -6,7 +6,10 @@
 namespace dropcast {
 
 ClassScores::ClassScores(int64_t n_classes, int64_t top_k, bool ranks)
-    : top_k_(top_k), ranks_(ranks), classes_(n_classes) {}
+    : top_k_(top_k),
+      ranks_(ranks),
+      classes_(n_classes),
+      confusion_(n_classes <= kMostConfusedClasses ? n_classes * n_classes : 0) {}
 
 void ClassScores::add(const at::Tensor& probabilities, const at::Tensor& labels) {
   const at::Tensor p = probabilities.to(at::kFloat).contiguous();
@@ -45,6 +48,7 @@ void ClassScores::add_one(const float* probabilities, int64_t label) {
   ++classes_[label].n_labelled;
   ++classes_[best].n_predicted;
   classes_[label].n_right += is_right;
+  if (!confusion_.empty()) ++confusion_[label * classes_.size() + best];
   if (ranks_) ranked_.push_back({probabilities[best], static_cast<float>(1 - is_right)});
 }
 
@@ -63,6 +67,7 @@ void ClassScores::for_each_total(Self& self, const Visit& visit) {
   };
   visit_bins(self.bins_);
   visit_bins(self.entropy_bins_);
+  for (auto& count : self.confusion_) visit(count);
   for (auto& entry : self.classes_) {
     visit(entry.n_labelled);
     visit(entry.n_predicted);
@@ -110,7 +115,10 @@ Json ClassScores::result() const {
   metrics["brier"] = brier_ / n;
   metrics["ece"] = gap / n;
   if (ranks_) score_selection(ranked_, kBins, metrics, curves);
-  return {{"metrics", metrics}, {"curves", curves}};
+  Json result = {{"metrics", std::move(metrics)}, {"curves", std::move(curves)}};
+  for (auto line = confusion_.begin(); line != confusion_.end(); line += std::ssize(classes_))
+    result["confusion"].push_back(Shape(line, line + std::ssize(classes_)));
+  return result;
 }
 
 void ClassScores::add_overlap(Json& metrics) const {

@@ -17,12 +17,13 @@ class ClassScores {
   /// All that it has counted, unless it ranks, as float64 numbers that can be stored and added.
   at::Tensor totals() const;
   void add_totals(const at::Tensor& totals);
-  /// "metrics" and "curves". Empty if nothing was added.
+  /// "metrics", "curves" and "confusion". Empty if nothing was added.
   Json result() const;
   /// Adds mIoU and Dice, over the classes that occur in the labels or the predictions.
   void add_overlap(Json& metrics) const;
 
  private:
+  static constexpr int64_t kMostConfusedClasses = 64;
   static constexpr int kBins = 15;
   static constexpr int kEntropyBins = 20;
 
@@ -50,6 +51,7 @@ class ClassScores {
   std::array<Bin, kBins> bins_{};
   std::array<Bin, kEntropyBins> entropy_bins_{};
   std::vector<Class> classes_;
+  Shape confusion_;  ///< By label and then prediction. It is empty for many classes.
   std::vector<Ranked> ranked_;
 };
 

@@ -138,6 +138,16 @@ class Likelihood final : public Task {
     return result;
   }
 
+  Json score_samples(const at::Tensor& samples, const at::Tensor& labels) const override {
+    ArrayStore held;
+    held.hold("mean", samples.mean(0).flatten());
+    return score({held, ""}, *wrap_tensor(labels))["metrics"];
+  }
+
+  at::Tensor row_errors(const SetArrays& set, Range rows) const override {
+    return -set.read("labels", rows);
+  }
+
   void conclude(const SetArrays& /*main*/, Json& summary) const override {
     summary["vocabulary"] = n_words_;
   }

@@ -65,6 +65,7 @@ class QuestionAnswering final : public Task {
     return {{"samples", {2, n_tokens_}}};
   }
   bool judges_probabilities() const override { return true; }
+  bool has_independent_rows() const override { return false; }
   bool ignores_padding() const override { return true; }
 
   Arrays finish(const Estimate& estimate, const Batch& batch) const override {

@@ -168,6 +168,27 @@ class Regression final : public Task {
     return {{"metrics", metrics}, {"curves", curves}};
   }
 
+  Json score_samples(const at::Tensor& samples, const at::Tensor& labels) const override {
+    const at::Tensor truth = labels.view({labels.size(0), -1});
+    const at::Tensor misses = samples.narrow(2, 0, truth.size(1)) - truth;
+    Json metrics = {{"rmse", misses.mean(0).square().nanmean().sqrt().item<double>()}};
+    if (!has_noise()) return metrics;
+    const at::Tensor variance = predicts_noise_ ? samples.slice(2, truth.size(1))
+                                                : in_real_units(noise_variance({}, misses), true);
+    const at::Tensor logs =
+        (misses.square() / variance + (2 * std::numbers::pi * variance).log()).nansum(2) / -2;
+    metrics["nll"] = std::log(samples.size(0)) - logs.logsumexp(0).mean().item<double>();
+    return metrics;
+  }
+
+  at::Tensor row_errors(const SetArrays& set, Range rows) const override {
+    return (set.read("labels", rows) - set.read("mean", rows))
+        .view({rows.size(), -1})
+        .square()
+        .nanmean(1)
+        .sqrt();
+  }
+
   void conclude(const SetArrays& main, Json& summary) const override {
     const SetArrays set = main.with_prefix(kCalibrationPrefix);
     for (const SetArrays* labelled : {&main, &set}) {

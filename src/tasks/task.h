@@ -125,6 +125,15 @@ class Task : public Measure {
   virtual Json score(const SetArrays& /*set*/, const Source& /*labels*/) const {
     return Json::object();
   }
+  /// The same from some of the samples, [samples, rows, saved values], or null if it can't.
+  virtual Json score_samples(const at::Tensor& /*samples*/, const at::Tensor& /*labels*/) const {
+    return {};
+  }
+  /// [rows]: how wrong each labelled row is, or NaN for one without a label. It is undefined
+  /// if that has no meaning.
+  virtual at::Tensor row_errors(const SetArrays& /*set*/, Range /*rows*/) const { return {}; }
+  /// Whether a part of the rows can be scored on its own.
+  virtual bool has_independent_rows() const { return true; }
   /// Adds to the summary what else the task knows, and stores what calibration gives.
   virtual void conclude(const SetArrays& main, Json& summary) const = 0;
 };

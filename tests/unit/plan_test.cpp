@@ -67,8 +67,10 @@ TEST(Rewrites, KeepTheSamplesOnEveryInstructionSet) {
                      at::randn({2, 1, 9, 12}), "cpu_max_pool", size(9));
       expect_rewrite(Net().conv(1, c, 1).skip_dropout().conv(2 * c, d, 3).norm(d),
                      at::randn({2, 1, 6, 5}), "add", size(9));
-      expect_rewrite(Net().drop().conv(d, c, 3, 2).then("relu"),
+      expect_rewrite(Net().drop().conv(d, c + 16, 3, 2).then("relu"),
                      at::randn({2, d, 7 + size(9), 7 + size(9)}), "cpu_convolution", size(9));
+      expect_rewrite(Net().drop().conv(d, 7 + size(8), 3, 2).then("relu"),
+                     at::randn({2, d, 7 + size(9), 17 + size(9)}), "convolve_lines", size(9));
       expect_rewrite(
           Net().drop().conv(d, c + 16, trial % 2 == 0 ? 3 : 5, 1, size(3) - 1).then("relu"),
           at::randn({2, d, 11 + size(9), 11 + size(9)}), "winograd", size(9));
