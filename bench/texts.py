@@ -1,4 +1,4 @@
-"""Four pretrained models on XQuAD's sentences, beside Transformers: bench/run.sh texts xquad.en.json"""
+"""Four pretrained models beside Transformers, on XQuAD: bench/run.sh texts xquad.en.json"""
 
 import argparse
 import itertools
@@ -16,7 +16,9 @@ from torch import Tensor
 import dropcast
 
 MODELS = {
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": hf.AutoModelForSequenceClassification,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": (
+        hf.AutoModelForSequenceClassification
+    ),
     "dslim/bert-base-NER": hf.AutoModelForTokenClassification,
     "google-t5/t5-small": hf.AutoModelForSeq2SeqLM,
     "distilbert/distilgpt2": hf.AutoModelForCausalLM,
@@ -150,7 +152,8 @@ def main() -> None:
     options = parser.parse_args()
     hf.logging.disable_progress_bar()
     print(
-        "| Model | texts | dropcast, s | its sampling, s | Transformers, s | ratio | plain difference | mean z² |"
+        "| Model | texts | dropcast, s | its sampling, s | Transformers, s | ratio "
+        "| plain difference | mean z² |"
     )
     for name in MODELS:
         if options.only in name:

@@ -1,8 +1,8 @@
 """Segments volumes from files to files, beside a loop over MONAI's sliding windows.
 
-bench/run.sh volumes hippocampus FOLDER   trains a U-Net on 16 of the cases in FOLDER/{images,labels}
+bench/run.sh volumes hippocampus FOLDER   trains a U-Net on 16 cases of FOLDER/{images,labels}
 bench/run.sh volumes ct                   takes made-up volumes through an untrained network
-bench/run.sh volumes large                measures the memory for 512 x 512 x 600 voxels and 14 classes
+bench/run.sh volumes large                the memory for 512 x 512 x 600 voxels and 14 classes
 """
 
 import argparse
@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -122,14 +123,9 @@ def compare(name: str, model: nn.Module, folder: Path, size: int, n_samples: int
         module.training = "Dropout" in type(module).__name__
     compiled, seconds = torch.compile(model, dynamic=False), []
     for batch in (1, 4):
-        loop(compiled, folder / "images", folder / "theirs", size, batch, batch)
-        seconds.append(
-            timed(
-                lambda n=batch: loop(
-                    compiled, folder / "images", folder / "theirs", size, n_samples, n
-                )
-            )
-        )  # type: ignore[misc]
+        run = partial(loop, compiled, folder / "images", folder / "theirs", size, batch=batch)
+        run(batch)
+        seconds.append(timed(partial(run, n_samples)))
     print(
         f"| {name} | {n_samples} | {min(seconds):.1f} | {ours:.1f} | {min(seconds) / ours:.1f} |",
         flush=True,
@@ -195,9 +191,8 @@ def large(folder: Path) -> None:
         status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2]
         peak_kb = int(status.split()[0]) if status else peak_kb
         time.sleep(0.2)
-    print(
-        f"exit code {process.returncode}, {peak_kb / 1e6:.1f} GB, {time.perf_counter() - began:.0f} s"
-    )
+    seconds = time.perf_counter() - began
+    print(f"exit code {process.returncode}, {peak_kb / 1e6:.1f} GB, {seconds:.0f} s")
 
 
 def main() -> None:

@@ -37,7 +37,7 @@ echo "plm = isolated" >>"$stage/etc/openmpi-mca-params.conf"
 
 install_packages() { python3 -m pip install --quiet --no-compile --target "$stage/python" "$@"; }
 mapfile -t peers < <(grep -E '^(baal|torch-uncertainty)' "$root/bench/requirements.txt")
-install_packages --no-deps "${peers[@]}" structlog
+install_packages --no-deps "${peers[@]}" structlog "monai==1.5.*" nibabel seqeval
 if (($#)); then
   install_packages --python-version "$1" --only-binary :all: --upgrade \
     cmake ninja pytest pytest-xdist scikit-learn pandas h5py pillow transformers

@@ -1,4 +1,4 @@
-"""What a run finds beyond its metrics, against scikit-learn and the textbook, and how the report says it."""
+"""What a run finds beyond its metrics, against scikit-learn, and how the report says it."""
 
 import html
 import re

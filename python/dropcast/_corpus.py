@@ -82,7 +82,7 @@ def as_list(values: Any) -> list[Any]:
     """With plain lists and numbers in it."""
     plain = values.tolist() if hasattr(values, "tolist") else values
     return [
-        as_list(x) if isinstance(x, tuple | list) or getattr(x, "ndim", 0) else x for x in plain
+        as_list(x) if isinstance(x, tuple | list) or getattr(x, "ndim", False) else x for x in plain
     ]
 
 
@@ -139,7 +139,8 @@ def _from_table(table: Table, task: str, asked: Mapping[str, Any]) -> Corpus:
                 role = "target" if task == "likelihood" else "pair"
                 remedy = f"--{role}-column ({_KEYWORDS[role]} in Python)"
                 raise ValueError(
-                    f"the column {name} holds text too. Name it with {remedy}, or say that there is none with --{role}-column '' (False)"
+                    f"the column {name} holds text too. Name it with {remedy}, "
+                    f"or say that there is none with --{role}-column '' (False)"
                 )
     return corpus
 
@@ -147,7 +148,7 @@ def _from_table(table: Table, task: str, asked: Mapping[str, Any]) -> Corpus:
 def read_corpus(
     data: Any, task: str, asked: Mapping[str, Any], tags: Collection[str], kind: str | None = None
 ) -> Corpus:
-    """`asked` has, for text, pair, target, label and id, a column's name or the values themselves."""
+    """`asked` has a column's name, or the values, for text, pair, target, label and id."""
     asked = {
         role: False if isinstance(x, str) and not x else x
         for role, x in asked.items()
@@ -212,7 +213,8 @@ def class_number(label: Any, names: Sequence[str], row: int) -> int:
     ):
         return IGNORED if number < 0 else int(number)
     raise ValueError(
-        f"row {row} has the label {text!r}, and the classes are {', '.join(names[:30])}. Rename it, or give the classes' names"
+        f"row {row} has the label {text!r}, and the classes are {', '.join(names[:30])}. "
+        "Rename it, or give the classes' names"
     )
 
 

@@ -82,7 +82,7 @@ def cases_of(data: Any, seed: int, n_workers: int) -> Batches:
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
         order, n_workers = _sampled_rows(data, seed), data.num_workers
         is_usual = data.collate_fn is default_collate or data.batch_sampler is None
-        data, join = data.dataset, collate if is_usual else data.collate_fn  # type: ignore[assignment]
+        data, join = data.dataset, collate if is_usual else data.collate_fn
     if isinstance(data, IterableDataset) or not hasattr(data, "__getitem__"):
         raise ValueError("cases must have an index. Give a Dataset or a list, and not an iterable")
     batches = _of_loader(DataLoader(data, 1, num_workers=n_workers, collate_fn=join), seed)

@@ -1,4 +1,4 @@
-"""Reads texts from CSV, JSON Lines, Parquet, plain text and CoNLL files, as columns by their names."""
+"""Reads CSV, JSON Lines, Parquet, plain text and CoNLL files, as columns by their names."""
 
 import csv
 import io
@@ -47,7 +47,7 @@ def as_columns(records: list[dict[str, Any]]) -> Table:
 
 def _read_json(path: Path, text: str) -> list[dict[str, Any]]:
     is_one_list = text.lstrip().startswith("[")
-    records = []
+    records: list[Any] = []
     for number, line in enumerate([text] if is_one_list else text.split("\n")):
         try:
             records += (
@@ -94,7 +94,7 @@ def with_class_names(table: Table, features: dict[str, Any]) -> Table:
 
 
 def _rows_of(text: str, separator: str, quotes: bool) -> Iterator[tuple[int, list[str]]]:
-    quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     reader = csv.reader(io.StringIO(text, ""), delimiter=separator, quoting=quoting, strict=True)
     try:
         yield from ((reader.line_num, row) for row in reader if any(cell.strip() for cell in row))
@@ -103,7 +103,7 @@ def _rows_of(text: str, separator: str, quotes: bool) -> Iterator[tuple[int, lis
 
 
 def _find_header(text: str, heads: Collection[str]) -> tuple[str, int] | None:
-    """The separator, and the lines before it. The first line that fits wins, with its most columns."""
+    """The separator and the lines before it. The first line to fit wins, with its most columns."""
     for number, line in enumerate(text.lstrip().split("\n", _MOST_TITLE_LINES + 1)[:-1]):
         names = {
             separator: next(csv.reader([line], delimiter=separator), []) for separator in "\t,;|"
@@ -123,7 +123,8 @@ def _read_csv(path: Path, text: str, heads: Collection[str]) -> Table:
     if (header := _find_header(text + "\n", heads)) is None:
         first = text.lstrip().partition("\n")[0][:200]
         raise ValueError(
-            f"{path} has no header with one of {', '.join(heads)}. Give --text-column. It begins: {first}"
+            f"{path} has no header with one of {', '.join(heads)}. Give --text-column. "
+            f"It begins: {first}"
         )
     separator, n_titles = header
     n_before = text[: len(text) - len(text.lstrip())].count("\n") + n_titles

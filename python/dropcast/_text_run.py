@@ -17,16 +17,18 @@ TEXT_OPTIONS = ("max_length", "truncate", "text_column", "pair_column")
 def tokenise(
     model: Any, data: Any, sets: dict[str, str], options: dict[str, Any]
 ) -> dict[str, Any]:
-    """Gives the main set's arguments, and puts the rest into `options`. `sets` name their labels."""
+    """Gives the main set's arguments, and puts the rest in `options`. `sets` name their labels."""
     if not isinstance(model, nn.Module):
         raise TypeError(
-            "with a tokenizer, give the model as a module. python -m dropcast.text makes a job of files"
+            "with a tokenizer, give the model as a module. "
+            "python -m dropcast.text makes a job of files"
         )
     config, kind = getattr(unwrap(model), "config", None), type(unwrap(model)).__name__
     task = options["task"] = options.get("task") or task_of([kind], config)
     if task == "likelihood" and "MaskedLM" in kind:
         raise ValueError(
-            f"a {kind} sees the tokens that it is to predict. Give a causal or an encoder-decoder model"
+            f"a {kind} sees the tokens that it is to predict. "
+            "Give a causal or an encoder-decoder model"
         )
     names = options.get("class_names", ())
     if isinstance(names, str | os.PathLike):

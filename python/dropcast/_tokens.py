@@ -125,7 +125,8 @@ class Encoder:
                 tokens.labels = None
         if n_cut := sum(record.get("tokens_cut", 0) > 0 for record in tokens.records):
             print(
-                f"dropcast: {n_cut} texts are cut to {self.max_length} tokens, as predictions.csv shows",
+                f"dropcast: {n_cut} texts are cut to {self.max_length} tokens, "
+                "as predictions.csv shows",
                 file=sys.stderr,
             )
         tokens.inputs = {
@@ -136,7 +137,7 @@ class Encoder:
         return tokens
 
     def pad(self, sets: Sequence[Tokens]) -> list[Padded]:
-        """All to one length, on the right whatever the tokenizer prefers, so that it can be trimmed."""
+        """To one length, always on the right, so that the padding can be trimmed."""
         lengths = {
             name: [len(row) for tokens in sets for row in tokens.inputs[name]]
             for name in sets[0].inputs
@@ -196,7 +197,8 @@ class Encoder:
     def _refuse_long(self, lengths: Sequence[int], what: str, remedy: str) -> None:
         if long := [row for row, length in enumerate(lengths) if length > (self.max_length or 0)]:
             raise ValueError(
-                f"{what} {long[0]} has {lengths[long[0]]} tokens, and the limit is {self.max_length}. "
+                f"{what} {long[0]} has {lengths[long[0]]} tokens, "
+                f"and the limit is {self.max_length}. "
                 f"Rows that are too long: {len(long)}. {remedy}"
             )
 
@@ -278,7 +280,8 @@ class Encoder:
             for place, (begin, end) in enumerate(encoding["offset_mapping"])
             if end > begin
         ]
-        places, start = [], 0
+        places: list[Any] = []
+        start = 0
         for number, word in enumerate(words):
             start = whole.index(word, start) if text is not None else start + (number > 0)
             first = bisect.bisect_right(spans, start, key=lambda span: span[0])

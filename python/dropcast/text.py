@@ -48,7 +48,8 @@ def prepare(
     }
     if task == "likelihood" and "MaskedLM" in "".join(config.architectures or ()):
         raise ValueError(
-            f"{model_name} sees the tokens that it is to predict. Give a causal or an encoder-decoder model"
+            f"{model_name} sees the tokens that it is to predict. "
+            "Give a causal or an encoder-decoder model"
         )
     model, tokenizer = _pretrained.load(model_name, kinds.get(task, "SequenceClassification"), task)
     encoder = Encoder(model, tokenizer, task, max_length, truncate, list(class_name or ()))

@@ -17,7 +17,7 @@ printf '#include "%s"\n' "$root"/src/{support/{file,tensors}.cpp,data/*.cpp,mode
   -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=undefined \
   -I "$root/src" -I "$root/include" -isystem "$prefix/include" -L "$prefix/lib" \
   -isystem "$prefix/include/torch/csrc/api/include" -Wl,-rpath,"$prefix/lib" \
-  -DDROPCAST_HAS_HDF5 -Wl,--allow-shlib-undefined -ltorch_cpu -lc10 -lfmt -lzip -lpng -ljpeg -lutf8proc -lhdf5
+  -DDROPCAST_HAS_HDF5 -Wl,--allow-shlib-undefined -ltorch_cpu -lc10 -lfmt -lz -lzip -lpng -ljpeg -lutf8proc -lhdf5
 n_cores=$(nproc)
 export UCX_MEM_EVENTS=no OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0:detect_container_overflow=0
 seconds=${1:-600}

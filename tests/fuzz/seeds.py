@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 import h5py
+import nibabel
 import numpy as np
 import safetensors.numpy
 import torch
@@ -41,6 +42,12 @@ with h5py.File(seed("hdf5", "a.h5"), "w", libver="earliest") as file:
     file["set/packed"] = x.astype("int16")
     file["set/packed"].attrs.update(scale_factor=0.5, _FillValue=np.int16(-1))
     file["x"] = h5py.SoftLink("/set/packed")
+
+for kind, name in [(nibabel.Nifti1Image, "1.nii"), (nibabel.Nifti2Image, "2.nii")]:
+    volume = kind(x.reshape(2, 3, 2, 2), np.diag([-1, 2, 3, 1]), dtype="int16")
+    volume.set_qform(volume.affine[[1, 0, 2, 3]], 1)
+    nibabel.save(volume, seed("nifti", name))
+nibabel.save(volume, seed("nifti", "3.nii.gz"))
 
 picture = Image.fromarray(np.resize(x, (9, 10, 3)).astype("uint8") * 9)
 for mode, name in [("RGB", "a.jpg"), ("CMYK", "b.jpg"), ("L", "a.png"), ("P", "b.png")]:
