@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 
+import nibabel
 import numpy as np
 import pytest
 import torch
@@ -15,7 +16,9 @@ from torch import nn
 import dropcast
 from harness import PROGRAM, ROOT, SHARES_GPU, call, mlp
 from manual import PAGES, steps_of
+from test_cases import network
 from test_qa import make_records, save_model
+from test_text import make_model, make_tokenizer
 
 # These install, build or need a cluster. The values say what runs them.
 ELSEWHERE = {
@@ -41,11 +44,20 @@ def make_files(model, x):
     dropcast.export(mlp(2, 1), x[:, :2], "prices.pt2")
     with open("table.csv", "w") as table:
         table.write("address,rooms,age,price\nElm Street 1,3,20,1.5\nOak Road 2,4,7,2.25\n")
-    network = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.Flatten(), mlp(4 * 28 * 28, 2))
-    dropcast.export(network, torch.ones(2, 3, 224, 224), "images.pt2")
+    convnet = nn.Sequential(nn.Conv2d(3, 4, 8, 8), nn.Flatten(), mlp(4 * 28 * 28, 2))
+    dropcast.export(convnet, torch.ones(2, 3, 224, 224), "images.pt2")
     for name in ("cat", "dog"):
         os.makedirs(f"val/{name}")
         Image.new("RGB", (300, 260), (len(name), ord(name[0]), 9)).save(f"val/{name}/1.jpg")
+    dropcast.export(network(), torch.ones(2, 1, 16, 16, 16), "unet.pt2")
+    for folder in ("imagesTs", "labelsTs"):
+        os.mkdir(folder)
+        values = np.random.default_rng(0).integers(3, size=(30, 28, 20), dtype="int16")
+        nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), f"{folder}/liver_1.nii.gz")
+    for part in (make_model("classifier"), make_tokenizer()):
+        part.save_pretrained("my-classifier")
+    with open("reviews.csv", "w") as reviews:
+        reviews.write("text,label\na fine film,yes\na dull one,no\n")
     save_model("my-model", n_positions=384)
     with open("questions.jsonl", "w") as questions:
         questions.writelines(json.dumps(record) + "\n" for record in make_records()[:4])
@@ -68,16 +80,17 @@ def test_the_commands_of_a_page(page, tmp_path, monkeypatch):
         process = subprocess.run(["bash", "-c", text], capture_output=True, text=True, check=False)
         assert process.returncode == 0, text + process.stderr
         if out := re.search(r" run .*--out (\S+)", text):
-            assert np.isfinite(dropcast.Results(out[1]).mean).all()
+            results = dropcast.Results(out[1])
+            assert all(np.isfinite(x.mean).all() for x in results.cases.values() or [results])
 
 
 def test_every_option_and_link_exists():
     helps = [call(name, "--help").stdout for name in ("run", "inspect", "scaling", "compare")]
     helps += [
         (ROOT / name).read_text()
-        for name in ("launch/setup.sh", "launch/dropcast-mpirun.in", "python/dropcast/qa.py")
+        for name in ("launch/setup.sh", "launch/dropcast-mpirun.in", "python/dropcast/qa.py", "python/dropcast/text.py")
     ]
-    others = r"--(mpi|gpus-per-\w+|bind-to|variant|no-deps|every|version)"
+    others = r"--(mpi|gpus-per-\w+|bind-to|variant|no-deps|every|version|text-column)"
     known = set(re.findall(r"--[a-z][a-z-]+", "".join(helps)))
     for page in PAGES:
         prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
