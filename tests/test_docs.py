@@ -88,7 +88,12 @@ def test_every_option_and_link_exists():
     helps = [call(name, "--help").stdout for name in ("run", "inspect", "scaling", "compare")]
     helps += [
         (ROOT / name).read_text()
-        for name in ("launch/setup.sh", "launch/dropcast-mpirun.in", "python/dropcast/qa.py", "python/dropcast/text.py")
+        for name in (
+            "launch/setup.sh",
+            "launch/dropcast-mpirun.in",
+            "python/dropcast/qa.py",
+            "python/dropcast/text.py",
+        )
     ]
     others = r"--(mpi|gpus-per-\w+|bind-to|variant|no-deps|every|version|text-column)"
     known = set(re.findall(r"--[a-z][a-z-]+", "".join(helps)))

@@ -41,7 +41,7 @@ void CasePicture::add(Range slab, const at::Tensor& prediction, const at::Tensor
   const auto by_slice = [&](const at::Tensor& maps) {
     return maps.unflatten(1, {slab.size(), -1});
   };
-  const at::Tensor totals = by_slice(entropy).sum({0, 2});
+  const at::Tensor totals = by_slice(entropy).sum(Shape{0, 2});
   if (totals.max().item<double>() <= most_entropy_) return;
   most_entropy_ = totals.max().item<double>();
   const auto depth = totals.argmax().item<int64_t>();

@@ -120,8 +120,8 @@ struct Stretch {
   DROPCAST_DEVICE bool is_whole() const { return is_aligned && n == kVector; }
 };
 
-/// Loads a vector from each place that has any numbers, with zeros for those that are not there. All
-/// loads are under way before the first is needed.
+/// Loads a vector from each place that has any numbers, with zeros for those that are not there.
+/// All loads are under way before the first is needed.
 template <Format kFormat, int kCount>
 DROPCAST_DEVICE void load_vectors(const void* base, const Stretch (&places)[kCount],
                                   Vector (&x)[kCount]) {

@@ -35,7 +35,7 @@ struct Member {
   /// As in `SharedRows`, for its own view. No token that counts is cut off.
   at::Tensor lengths_of(const Batch& own) const {
     if (!sampling.tiling.trims) return {};
-    const at::Tensor lengths = plan.trimming->lengths(own.inputs);
+    at::Tensor lengths = plan.trimming->lengths(own.inputs);
     if (plan.trimming->outputs.empty() || (!own.targets.defined() && !own.padding.defined()))
       return lengths;
     const at::Tensor counts = own.targets.defined() ? own.targets >= 0 : ~own.padding;

@@ -108,18 +108,21 @@ class AttentionBlock {
       int lines[kAtOnce];
       Stretch places[kAtOnce];
       DROPCAST_FOR(i, kAtOnce) {
-        lines[i] = (kAtOnce * turn + i) * kLinesAtOnce + static_cast<int>(thread_.index) / kLineVectors;
+        lines[i] =
+            (kAtOnce * turn + i) * kLinesAtOnce + static_cast<int>(thread_.index) / kLineVectors;
         places[i] = {offset_of(operand, first_line + lines[i], n_lines) + column,
                      column < width ? kVector : 0};
       }
       if constexpr (kIsSplit) {
         Vector x[kAtOnce];
         load_vectors<kFormat>(operand.data, places, x);
-        DROPCAST_FOR(i, kAtOnce) put_split(x[i], &tile[0][lines[i]][column], &tile[1][lines[i]][column]);
+        DROPCAST_FOR(i, kAtOnce)
+        put_split(x[i], &tile[0][lines[i]][column], &tile[1][lines[i]][column]);
       } else {
         Quad quads[kAtOnce] = {};
         DROPCAST_FOR(i, kAtOnce) {
-          if (column < width) quads[i] = load_quad(static_cast<uint16_t*>(operand.data) + places[i].offset);
+          if (column < width)
+            quads[i] = load_quad(static_cast<uint16_t*>(operand.data) + places[i].offset);
         }
         DROPCAST_FOR(i, kAtOnce) put_watched(quads[i], &tile[0][lines[i]][column]);
       }

@@ -22,7 +22,8 @@ struct PieceMoments {
 
   /// Of at most `n` channels.
   DROPCAST_DEVICE Stretch place_of(int64_t line, int64_t channel, int64_t n) const {
-    return {line * work.n_channels + channel, static_cast<int>(n < kVector ? n : kVector), is_aligned};
+    return {line * work.n_channels + channel, static_cast<int>(n < kVector ? n : kVector),
+            is_aligned};
   }
 
   DROPCAST_DEVICE void operator()(const Thread& thread) const {

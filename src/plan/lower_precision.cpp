@@ -175,9 +175,7 @@ class Narrower {
     if (node.op == convolve_op() && !node.autocast) node.arg("allows_tf32") = number(true);
     result_.nodes.push_back(node);
     const Family family = family_of(node);
-    if (!is_kept_narrow ||
-        (family != Family::kPointwise && family != Family::kNorm))
-      return;
+    if (!is_kept_narrow || (family != Family::kPointwise && family != Family::kNorm)) return;
     // All read the 16 bits, so that a chain need not store the float32.
     widened_[node.output()] =
         append_cast_to(node, narrow(node, Operand::of(node.output())), at::kFloat);

@@ -40,7 +40,7 @@ double StoredRun::metric(const std::string& name) const {
 
 std::string StoredRun::rows_key() const {
   const auto of_main_set = [](const std::string& all) { return all.substr(0, all.find(';')); };
-  const std::string input = of_main_set(summary_.at("identity").at("input"));
+  std::string input = of_main_set(summary_.at("identity").at("input"));
   // The digest of a stream's rows is apart from that of files, which has no brackets.
   if (input.find('[') == std::string::npos) return input;
   return input + of_main_set(summary_.value("images_done", folder_.string()));

@@ -82,9 +82,9 @@ std::vector<double> numbers_of(const std::string& name, const std::vector<Json>&
   const auto number = [&](const Json& metrics) {
     return metrics.value(name, Json()).is_number() ? metrics[name].get<double>() : NAN;
   };
-  std::vector<double> numbers;
+  std::vector<double> numbers(scores.size());
   for (size_t i = 0; i < scores.size(); ++i)
-    numbers.push_back(number(scores[i]) - (less.empty() ? 0 : number(less[i])));
+    numbers[i] = number(scores[i]) - (less.empty() ? 0 : number(less[i]));
   std::erase_if(numbers, [](double x) { return !std::isfinite(x); });
   return numbers;
 }
