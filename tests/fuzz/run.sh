@@ -11,7 +11,7 @@ prefix=$root/.env/cpu
 mkdir -p "$root/build-fuzz"
 cd "$root/build-fuzz"
 PYTHONPATH=$root/python "$prefix/bin/python" "$root/tests/fuzz/seeds.py"
-printf '#include "%s"\n' "$root"/src/{support/{file,tensors}.cpp,data/*.cpp,model/*.cpp} \
+printf '#include "%s"\n' "$root"/src/{support/{file,tensors,connection}.cpp,data/*.cpp,model/*.cpp} \
   "$root/tests/fuzz/readers.cpp" >unit.cpp
 "$root/.env/lint/bin/clang++" -std=c++20 -O1 -gline-tables-only -w unit.cpp -o fuzz \
   -fsanitize=fuzzer,address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=undefined \
