@@ -36,7 +36,8 @@ std::string in_a_sentence(const std::string& metric) {
 std::string finding(const Contrast& metric, std::string_view what) {
   const std::string numbers = fmt::format("({} {:.3g}, and {:.3g} without dropout)",
                                           in_a_sentence(metric.name), metric.sampled, metric.plain);
-  if (std::isnan(metric.difference_reach)) return fmt::format("gave these {} {}", what, numbers);
+  if (std::isnan(metric.difference_reach))
+    return fmt::format("has no interval for the {} {}", what, numbers);
   if (metric.verdict() == 0) return fmt::format("did not clearly change the {} {}", what, numbers);
   return fmt::format("made the {} {} {}", what, metric.verdict() > 0 ? "better" : "worse", numbers);
 }
