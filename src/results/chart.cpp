@@ -167,10 +167,14 @@ std::string Chart::svg(int left) const {
                   R"x(text-anchor="middle" font-size="14" transform="rotate(-90)")x");
   double legend_x = kLeft;
   size_t n_coloured = 0;
+  const size_t grid_end = body.size();
   for (const Series& one : series) {
     const char* colour =
         one.mark == Mark::kGuide ? "#888" : kColours.at(n_coloured++ % kColours.size());
-    body += marks(one, x, y, colour);
+    // Of curves that coincide, the first stays in sight.
+    body.insert(
+        series[0].mark == Mark::kScatter || one.mark == Mark::kScatter ? body.size() : grid_end,
+        marks(one, x, y, colour));
     if (series.size() == 1) continue;
     body += line(legend_x, 14, legend_x + 16, 14,
                  fmt::format(R"(stroke="{}" stroke-width="3")", colour));
