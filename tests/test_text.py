@@ -345,3 +345,12 @@ def test_parquet_gives_its_own_names_for_the_classes(lab):
     )
     parquet.write_table(table, path := lab.path(".parquet"))
     assert run_job(lab, "classifier", path)[1].labels.tolist() == [1, 0]
+
+
+def test_a_model_that_sees_its_targets_is_refused(lab, run):
+    model = hf.BertForMaskedLM(hf.BertConfig(**zoo.LAYERS, vocab_size=len(PIECES)))
+    model.save_pretrained(folder := lab.folder / "masked")
+    with pytest.raises(ValueError, match="a BertForMaskedLM sees the tokens"):
+        run(model, TEXTS, tokenizer=make_tokenizer(), task="likelihood")
+    with pytest.raises(ValueError, match="masked sees the tokens"):
+        text.prepare(str(folder), lab.text("a b"), lab.path(), task="likelihood")

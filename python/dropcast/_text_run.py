@@ -24,12 +24,7 @@ def tokenise(
             "python -m dropcast.text makes a job of files"
         )
     config, kind = getattr(unwrap(model), "config", None), type(unwrap(model)).__name__
-    task = options["task"] = options.get("task") or task_of([kind], config)
-    if task == "likelihood" and "MaskedLM" in kind:
-        raise ValueError(
-            f"a {kind} sees the tokens that it is to predict. "
-            "Give a causal or an encoder-decoder model"
-        )
+    task = options["task"] = task_of(options.get("task"), kind, config, f"a {kind}")
     names = options.get("class_names", ())
     if isinstance(names, str | os.PathLike):
         names = filter(None, map(str.strip, Path(names).read_text("utf-8-sig").splitlines()))

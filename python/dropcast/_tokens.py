@@ -44,8 +44,17 @@ class Padded:
     labels: Array | None
 
 
-def task_of(architectures: Sequence[str], config: Any) -> str:
-    name = "".join(architectures)
+def task_of(asked: str | None, architecture: str, config: Any, model_name: str) -> str:
+    task = asked or _task_shown_by(architecture, config)
+    if task == "likelihood" and "MaskedLM" in architecture:
+        raise ValueError(
+            f"{model_name} sees the tokens that it is to predict. "
+            "Give a causal or an encoder-decoder model"
+        )
+    return task
+
+
+def _task_shown_by(name: str, config: Any) -> str:
     if "ForSequenceClassification" in name:
         return (
             "regression"

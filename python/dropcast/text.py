@@ -41,16 +41,11 @@ def prepare(
 
     _pretrained.check_free(out, overwrite)
     config = transformers.AutoConfig.from_pretrained(model_name)
-    task = task or task_of(config.architectures or (), config)
+    task = task_of(task, "".join(config.architectures or ()), config, model_name)
     kinds = {
         "tagging": "TokenClassification",
         "likelihood": "Seq2SeqLM" if config.is_encoder_decoder else "CausalLM",
     }
-    if task == "likelihood" and "MaskedLM" in "".join(config.architectures or ()):
-        raise ValueError(
-            f"{model_name} sees the tokens that it is to predict. "
-            "Give a causal or an encoder-decoder model"
-        )
     model, tokenizer = _pretrained.load(model_name, kinds.get(task, "SequenceClassification"), task)
     encoder = Encoder(model, tokenizer, task, max_length, truncate, list(class_name or ()))
     asked = {role: columns.get(f"{role}_column") for role in _ROLES}
