@@ -17,45 +17,50 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace dropcast::HWY_NAMESPACE {
+namespace {
+
 namespace hn = hwy::HWY_NAMESPACE;
 
-using Floats = hn::CappedTag<float, 16>;
+#include "kernels/vector_math.inc"
+
 constexpr int64_t kLanes = hn::MaxLanes(Floats());
 
-/// Turns the first `n` scores into masked weights that lack their normaliser, which it returns, and
-/// the others into zeros.
-HWY_INLINE float weigh_line(float* line, int64_t n, int64_t n_padded, const float* bias,
-                            const uint32_t* bits, uint32_t bit) {
-  const Floats floats;
-  const hn::RebindToUnsigned<Floats> words;
-  const auto lowest = hn::Set(floats, -INFINITY);
-  auto tops = lowest;
+/// Adds the bias to the first `n` scores, and hides the others of their last vector. Returns the
+/// largest, or 0 if all are hidden.
+HWY_INLINE float finish_scores(float* line, int64_t n, const float* bias) {
+  const X lowest = VectorMath::of(-INFINITY);
+  X tops = lowest;
   for (int64_t i = 0; i < n; i += kLanes) {
-    auto x = hn::LoadU(floats, line + i);
+    X x = hn::LoadU(kFloats, line + i);
     if (bias != nullptr)
-      x = hn::Add(
-          x, i + kLanes <= n ? hn::LoadU(floats, bias + i) : hn::LoadN(floats, bias + i, n - i));
-    if (i + kLanes > n) x = hn::IfThenElse(hn::FirstN(floats, n - i), x, lowest);
-    hn::StoreU(x, floats, line + i);
+      x += i + kLanes <= n ? hn::LoadU(kFloats, bias + i) : hn::LoadN(kFloats, bias + i, n - i);
+    if (i + kLanes > n) x = hn::IfThenElse(hn::FirstN(kFloats, n - i), x, lowest);
+    hn::StoreU(x, kFloats, line + i);
     tops = hn::Max(tops, x);
   }
-  const float top = hn::ReduceMax(floats, tops);
-  const auto shift = hn::Set(floats, top == -INFINITY ? 0 : top);
-  auto sums = hn::Zero(floats);
-  auto has_nan = hn::MaskFalse(floats);
-  for (int64_t i = 0; i < n; i += kLanes) {
-    const auto x = hn::Sub(hn::LoadU(floats, line + i), shift);
-    has_nan = hn::Or(has_nan, hn::IsNaN(x));
-    // What is smaller adds nothing, and subnormal numbers would slow the next product.
-    const auto least = hn::Set(floats, -60);
-    const auto weight = hn::IfThenElseZero(hn::Gt(x, least), hn::Exp(floats, hn::Max(x, least)));
-    sums = hn::Add(sums, weight);
+  const float top = hn::ReduceMax(kFloats, tops);
+  return top == -INFINITY ? 0 : top;
+}
+
+/// Turns those scores into masked weights that lack their normaliser, which it returns, and the
+/// others into zeros.
+HWY_INLINE float weigh_line(float* line, int64_t n, int64_t n_padded, float top,
+                            const uint32_t* bits, uint32_t bit) {
+  const hn::RebindToUnsigned<Floats> words;
+  // What is smaller adds nothing, and subnormal numbers would slow the next product.
+  const X least = VectorMath::of(-60);
+  X sums = hn::Zero(kFloats);
+  int64_t i = 0;
+  for (; i < n; i += kLanes) {
+    const X x = hn::LoadU(kFloats, line + i) - VectorMath::of(top);
+    const X weight = hn::IfThenZeroElse(hn::Le(x, least), VectorMath::exp(x));
+    sums += weight;
     const auto keeps =
-        hn::RebindMask(floats, hn::TestBit(hn::LoadU(words, bits + i), hn::Set(words, bit)));
-    hn::StoreU(hn::IfThenElseZero(keeps, weight), floats, line + i);
+        hn::RebindMask(kFloats, hn::TestBit(hn::LoadU(words, bits + i), hn::Set(words, bit)));
+    hn::StoreU(hn::IfThenElseZero(keeps, weight), kFloats, line + i);
   }
-  std::fill(line + round_up(n, kLanes), line + n_padded, 0.0F);
-  return hn::AllFalse(floats, has_nan) ? hn::ReduceSum(floats, sums) : NAN;
+  std::fill(line + i, line + n_padded, 0.0F);
+  return hn::ReduceSum(kFloats, sums);
 }
 
 /// The scratch memory of one thread, with a line for each query of an item.
@@ -83,13 +88,18 @@ void attend_one_sample(const VectorAttention& a, int64_t matrix, Range queries, 
   multiply({queries.size(), a.width, round_up(n_keys, 16), a.queries.line(matrix, queries.begin),
             a.queries.line_stride, a.keys + matrix * a.width * key_stride, key_stride,
             lines.weights.data(), lines.stride});
-  std::array<float, VectorAttention::kQueries> sums{};
+  // In two passes, the processor overlaps the lines.
+  std::array<float, VectorAttention::kQueries> tops{};
   for (int64_t i = 0; i < queries.size(); ++i) {
     const int64_t query = queries.begin + i;
-    sums[i] = weigh_line(
-        &lines.weights[i * lines.stride], n_seen_keys(a, query), round_up(n_keys, 16),
-        a.bias == nullptr ? nullptr : a.bias + a.bias_offsets[matrix] + query * a.bias_stride,
-        &lines.bits[i * lines.stride], bit);
+    tops[i] = finish_scores(
+        &lines.weights[i * lines.stride], n_seen_keys(a, query),
+        a.bias == nullptr ? nullptr : a.bias + a.bias_offsets[matrix] + query * a.bias_stride);
+  }
+  std::array<float, VectorAttention::kQueries> sums{};
+  for (int64_t i = 0; i < queries.size(); ++i) {
+    sums[i] = weigh_line(&lines.weights[i * lines.stride], n_seen_keys(a, queries.begin + i),
+                         round_up(n_keys, 16), tops[i], &lines.bits[i * lines.stride], bit);
   }
   multiply({queries.size(), n_keys, a.value_width, lines.weights.data(), lines.stride,
             a.values.line(matrix, 0), a.values.line_stride, a.output.line(matrix, queries.begin),
@@ -103,29 +113,41 @@ void attend_one_sample(const VectorAttention& a, int64_t matrix, Range queries, 
   }
 }
 
+/// Each round moves one bit of a number's row to its column, and one of its column to its row.
+HWY_INLINE void turn([[maybe_unused]] std::array<X, kLanes>& square) {
+#if HWY_TARGET != HWY_SCALAR
+  HWY_UNROLL(4)
+  for (int64_t n_left = kLanes; n_left > 1; n_left /= 2) {
+    const std::array<X, kLanes> last = square;
+    HWY_UNROLL(8)
+    for (int64_t i = 0; i < kLanes / 2; ++i) {
+      square[2 * i] = hn::InterleaveWholeLower(kFloats, last[i], last[i + kLanes / 2]);
+      square[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, last[i], last[i + kLanes / 2]);
+    }
+  }
+#endif
+}
+
 void transpose_lines(const float* lines, int64_t stride, int64_t n_lines, int64_t width,
                      float scale, float* output) {
   const int64_t n_padded = round_up(n_lines, 16);
-  // Squares of 4 x 4, which every instruction set can turn in its registers.
-  const hn::CappedTag<float, 4> four;
-  const auto factor = hn::Set(four, scale);
-  int64_t first = 0;
-  for (; hn::MaxLanes(four) == 4 && first + 4 <= width; first += 4) {
-    for (int64_t line = 0; line < n_padded; line += 4) {
-      const auto load = [&](int64_t i) HWY_ATTR {
-        return line + i < n_lines
-                   ? hn::Mul(hn::LoadU(four, lines + (line + i) * stride + first), factor)
-                   : hn::Zero(four);
-      };
-      std::array<float, 16> square;  // NOLINT(*-member-init)
-      hn::StoreInterleaved4(load(0), load(1), load(2), load(3), four, square.data());
-      for (int64_t i = 0; i < 4; ++i)
-        hn::StoreU(hn::LoadU(four, &square[4 * i]), four, output + (first + i) * n_padded + line);
+  for (int64_t first = 0; first < width; first += kLanes) {
+    for (int64_t line = 0; line < n_padded; line += kLanes) {
+      std::array<X, kLanes> square;  // NOLINT(*-member-init)
+      HWY_UNROLL(16)
+      for (int64_t i = 0; i < kLanes; ++i) {
+        square[i] = line + i < n_lines
+                        ? hn::LoadN(kFloats, lines + (line + i) * stride + first, width - first)
+                        : hn::Zero(kFloats);
+      }
+      turn(square);
+      HWY_UNROLL(16)
+      for (int64_t i = 0; i < kLanes; ++i) {
+        if (first + i < width)
+          hn::StoreU(square[i] * VectorMath::of(scale), kFloats,
+                     output + (first + i) * n_padded + line);
+      }
     }
-  }
-  for (; first < width; ++first) {
-    for (int64_t line = 0; line < n_padded; ++line)
-      output[first * n_padded + line] = line < n_lines ? lines[line * stride + first] * scale : 0;
   }
 }
 
@@ -156,6 +178,7 @@ void attend_items(const VectorAttention& a, Range items) {
   }
 }
 
+}  // namespace
 }  // namespace dropcast::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

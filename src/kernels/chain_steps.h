@@ -34,6 +34,10 @@ enum class StepKind : uint8_t {
   kSoftmax,
 };
 
+/// Whether it is a function of x alone.
+constexpr bool is_function(StepKind kind) {
+  return kind >= StepKind::kScale && kind < StepKind::kLayerNorm;
+}
 constexpr bool takes_lines(StepKind kind) { return kind >= StepKind::kLayerNorm; }
 
 constexpr int kMostSteps = 24;
@@ -75,5 +79,7 @@ void chain_on_gpu(const ChainWork& work);
 int64_t n_chain_pieces(const ChainWork& work, const Draw* draw);
 /// All operands are float32, with column strides of 0 or 1. It draws the masks itself.
 void chain_vector(const ChainWork& work, const Draw* draw, const Drop& drop, Range pieces);
+/// Takes a step that `is_function` in place.
+void apply_step(const ChainStep& step, float* values, int64_t n);
 
 }  // namespace dropcast

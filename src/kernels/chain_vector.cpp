@@ -298,6 +298,12 @@ void chain_pieces(const ChainWork& work, const Draw* draw, const Drop& drop, Ran
   }
 }
 
+void map_values(const ChainStep& step, float* values, int64_t n) {
+  apply_function<VectorMath>(step, [=](const auto& function) {
+    map_line(values, values, n, [function](X x, auto) { return function(x); });
+  });
+}
+
 }  // namespace dropcast::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -305,6 +311,7 @@ HWY_AFTER_NAMESPACE();
 namespace dropcast {
 
 HWY_EXPORT(chain_pieces);
+HWY_EXPORT(map_values);
 
 int64_t n_chain_pieces(const ChainWork& work, const Draw* draw) {
   const ChainPieces cut(work, draw);
@@ -313,6 +320,10 @@ int64_t n_chain_pieces(const ChainWork& work, const Draw* draw) {
 
 void chain_vector(const ChainWork& work, const Draw* draw, const Drop& drop, Range pieces) {
   HWY_DYNAMIC_DISPATCH(chain_pieces)(work, draw, drop, pieces);
+}
+
+void apply_step(const ChainStep& step, float* values, int64_t n) {
+  HWY_DYNAMIC_DISPATCH(map_values)(step, values, n);
 }
 
 }  // namespace dropcast

@@ -21,16 +21,17 @@ at::Tensor call_onednn(const char* name, torch::jit::Stack stack) {
 c10::IValue no_scalars() { return c10::List<std::optional<at::Scalar>>(); }
 Shape as_list(Pair pair) { return {pair[0], pair[1]}; }
 
-at::Tensor small_linear(const at::Tensor& input, const at::Tensor& right, int64_t n_outputs) {
+at::Tensor small_linear(const at::Tensor& input, const at::Tensor& right, const at::Tensor& bias) {
   const at::Tensor left = input.contiguous();
   TORCH_CHECK(left.size(-1) == right.size(0), "a linear layer's input has the wrong size");
   Shape shape = left.sizes().vec();
-  shape.back() = right.size(1);
-  const at::Tensor wide = at::empty(shape);
-  multiply({left.numel() / right.size(0), right.size(0), right.size(1),
-            left.const_data_ptr<float>(), right.size(0), right.const_data_ptr<float>(),
-            right.size(1), wide.data_ptr<float>(), right.size(1)});
-  return wide.narrow(-1, 0, n_outputs);
+  shape.back() = bias.numel();
+  at::Tensor output = at::empty(shape);
+  const at::Tensor added = bias.contiguous();
+  multiply({left.numel() / right.size(0), right.size(0), bias.numel(), left.const_data_ptr<float>(),
+            right.size(0), right.const_data_ptr<float>(), right.size(1), output.data_ptr<float>(),
+            bias.numel(), nullptr, 0, added.const_data_ptr<float>()});
+  return output;
 }
 
 Winograd describe_winograd(const Convolution& c, Pair output_size) {
@@ -116,7 +117,7 @@ at::Tensor prepare_linear(const at::Tensor& weight) {
 }
 
 at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias) {
-  if (!prepared.is_mkldnn()) return small_linear(input, prepared, bias.numel());
+  if (!prepared.is_mkldnn()) return small_linear(input, prepared, bias);
   return call_onednn("mkldnn::_linear_pointwise",
                      {input, prepared, bias, "none", no_scalars(), {}});
 }

@@ -12,7 +12,6 @@ namespace dropcast {
 // ATen's own op is the best there is. Images come out channels-last.
 
 at::Tensor prepare_linear(const at::Tensor& weight);
-/// Only oneDNN adds the bias, which is where `prepared.is_mkldnn()`.
 at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias);
 
 /// With two or three axes, and not transposed.

@@ -2,12 +2,15 @@
 
 #include <ATen/Parallel.h>
 
+#include <deque>
 #include <map>
 
 #include "kernels/gemm_vector.h"
 
 namespace dropcast {
 namespace {
+
+constexpr int64_t kRowsAtOnce = 48;
 
 struct KernelAxis {
   int64_t n_taps = 1;
@@ -24,17 +27,19 @@ struct KernelAxis {
     return spread % stride == 0 ? std::optional(spread / stride) : std::nullopt;
   }
 
+  int64_t reach() const { return dilation * (n_taps - 1) + 1; }
+
   int64_t output_size(int64_t n) const {
-    const int64_t reach = dilation * (n_taps - 1) + 1;
-    return is_transposed ? (n - 1) * stride - 2 * padding + reach + output_padding
-                         : (n + 2 * padding - reach) / stride + 1;
+    return is_transposed ? (n - 1) * stride - 2 * padding + reach() + output_padding
+                         : (n + 2 * padding - reach()) / stride + 1;
   }
 };
 
 /// How a layer's lines are cut into rows.
 struct Bands {
   Bands(const at::Tensor& weight, const ConvolutionShape& shape)
-      : n_inputs(weight.size(shape.is_transposed ? 0 : 1)),
+      : is_diagonal(is_depthwise(weight, shape)),
+        n_inputs(weight.size(shape.is_transposed || is_diagonal ? 0 : 1)),
         n_outputs(weight.size(shape.is_transposed ? 1 : 0)) {
     for (size_t i = 0, first = 3 - shape.stride.size(); i < shape.stride.size(); ++i) {
       axes.at(first + i) = {weight.size(2 + static_cast<int64_t>(i)),
@@ -46,7 +51,7 @@ struct Bands {
     }
     const KernelAxis& line = axes[2];
     const int64_t unit = line.is_transposed ? line.stride : 1;
-    n_pixels = whole_units(16 / n_outputs, unit);
+    n_pixels = is_diagonal ? 1 : whole_units(16 / n_outputs, unit);
     step = line.is_transposed ? n_pixels / unit : n_pixels * line.stride;
     width = round_up(n_pixels * n_outputs, 16);
     for (int64_t pixel = 0; pixel < n_pixels; ++pixel) {
@@ -57,9 +62,13 @@ struct Bands {
     for (int64_t number = 0; auto& entry : places) entry.second = number++;
   }
 
-  int64_t n_terms() const { return std::ssize(places) * n_inputs; }
+  /// The rows of the matrix for one of the `places`.
+  int64_t height() const { return is_diagonal ? 1 : n_inputs; }
+  /// Of the matrices for one line of the input.
+  int64_t n_weights() const { return std::ssize(places) * height() * width; }
 
   std::array<KernelAxis, 3> axes;
+  bool is_diagonal;
   int64_t n_inputs;
   int64_t n_outputs;
   int64_t n_pixels;                   ///< Of the output, in a row.
@@ -68,28 +77,171 @@ struct Bands {
   std::map<int64_t, int64_t> places;  ///< The pixels that the first row reads, numbered.
 };
 
-/// [images, depth, height, width, channels], with zeros before and after each line.
-at::Tensor padded_lines(const at::Tensor& input, int64_t n_before, int64_t length) {
-  at::Tensor lines = input.movedim(1, -1);
-  while (lines.dim() < 5) lines = lines.unsqueeze(1);
-  if (n_before == 0 && length <= lines.size(3)) return lines.contiguous();
-  Shape shape = lines.sizes().vec();
-  shape[3] = std::max(length, n_before + lines.size(3));
-  at::Tensor padded = at::empty(shape);
-  padded.slice(3, 0, n_before).zero_();
-  padded.narrow(3, n_before, lines.size(3)).copy_(lines);
-  padded.slice(3, n_before + lines.size(3)).zero_();
-  return padded;
-}
+/// A layer on inputs of one size. Lines are numbered through all planes of all images.
+struct SizedLayer {
+  SizedLayer(const LineLayer& given, const Shape& input_sizes)
+      : layer(&given), bands(given.weight, given.shape), sizes(input_sizes) {
+    for (int axis = 0; axis < 3; ++axis) made.push_back(bands.axes[axis].output_size(sizes[axis]));
+    const int64_t n_before = std::max<int64_t>(-bands.places.begin()->first, 0);
+    const int64_t n_read =
+        (ceil_div(made[2], bands.n_pixels) - 1) * bands.step + bands.places.rbegin()->first + 1;
+    lead = n_before * bands.n_inputs;
+    // Diagonals read whole vectors.
+    n_padded = lead + std::max(n_read, sizes[2]) * bands.n_inputs +
+               (bands.is_diagonal ? bands.width - bands.n_inputs : 0);
+    n_slots = std::min(sizes[0] * sizes[1],
+                       (bands.axes[0].reach() - 1) * sizes[1] +
+                           (bands.axes[0].reach() > 1 ? sizes[1] : bands.axes[1].reach()));
+    for (const auto& [place, number] : bands.places) {
+      const int64_t first = lead + place * bands.n_inputs;
+      if (runs.empty() || bands.is_diagonal || runs.back().left + runs.back().n_terms != first)
+        runs.push_back({first, number * bands.height() * bands.width, 0});
+      runs.back().n_terms += bands.n_inputs;
+    }
+    biases = bands.n_pixels == 1 ? given.bias : given.bias.repeat(bands.n_pixels);
+    describe_products();
+  }
+
+  void describe_products() {
+    gemm = {.left_stride = bands.step * bands.n_inputs,
+            .right = layer->prepared.const_data_ptr<float>(),
+            .right_stride = bands.width,
+            .output_stride = bands.n_pixels * bands.n_outputs,
+            .bias = biases.const_data_ptr<float>()};
+    function = layer->activation;
+    if (function && function->kind == StepKind::kClamp) {
+      gemm.low = function->a;
+      gemm.high = function->b;
+      function.reset();
+    }
+    const Range whole{0, made[2] / bands.n_pixels};
+    const int64_t n_pieces = ceil_div(whole.size(), kRowsAtOnce);
+    for (int64_t piece = 0; piece < n_pieces; ++piece)
+      pieces.push_back(whole.share(piece, n_pieces));
+    if (made[2] % bands.n_pixels != 0) pieces.push_back({whole.end, whole.end + 1});
+  }
+
+  int64_t n_in_source() const { return sizes[2] * bands.n_inputs; }
+  int64_t n_in_result() const { return made[2] * bands.n_outputs; }
+
+  /// Calls `visit(source, matrices)` for each line of the input that this one of the output reads.
+  template <typename Visit>
+  void for_each_source(int64_t line, const Visit& visit) const {
+    const auto& [depth, height, width] = bands.axes;
+    const int64_t plane = line / made[1];
+    for (int64_t outer = 0; outer < depth.n_taps; ++outer) {
+      const int64_t z = depth.source(plane % made[0], outer).value_or(-1);
+      for (int64_t inner = 0; z >= 0 && z < sizes[0] && inner < height.n_taps; ++inner) {
+        const int64_t y = height.source(line % made[1], inner).value_or(-1);
+        if (y >= 0 && y < sizes[1])
+          visit((plane / made[0] * sizes[0] + z) * sizes[1] + y, outer * height.n_taps + inner);
+      }
+    }
+  }
+
+  const LineLayer* layer;
+  Bands bands;
+  Shape sizes;  ///< Of the input, on three axes.
+  Shape made;
+  int64_t lead;      ///< The zeros before a line of the input.
+  int64_t n_padded;  ///< The values in such a line, with all of its zeros.
+  /// The sources of one output line are less than this far apart.
+  int64_t n_slots;
+  std::vector<Gemm::Part> runs;       ///< The terms of one source line.
+  at::Tensor biases;                  ///< For a row.
+  Gemm gemm;                          ///< What all products have in common.
+  std::optional<ChainStep> function;  ///< The activation, unless the products apply it.
+  std::vector<Range> pieces;  ///< The rows of each product. A last row with fewer pixels is alone.
+};
+
+/// One thread's run of a layer. It keeps line `i` of its input in slot `i % n_slots`, and gets a
+/// missing one from the layer before, or else from `input`.
+class LineMaker {
+ public:
+  LineMaker(const SizedLayer& sized, LineMaker* before, const float* input)
+      : sized_(sized), before_(before), input_(input), stride_(round_up(sized.n_padded, 16)) {
+    parts_.reserve(1);  // Without any, the sum must still be over the parts.
+    if (before == nullptr && sized.n_padded == sized.n_in_source()) return;
+    held_.assign(sized.n_slots, -1);
+    memory_ = at::empty({sized.n_slots, stride_});
+    slots_ = memory_.data_ptr<float>();
+    for (int64_t slot = 0; slot < sized.n_slots; ++slot) {
+      float* line = slots_ + slot * stride_;
+      std::fill_n(line, sized.lead, 0);
+      std::fill(line + sized.lead + sized.n_in_source(), line + stride_, 0);
+    }
+  }
+
+  void make(int64_t line, float* target) {
+    const Bands& bands = sized_.bands;
+    parts_.clear();
+    sized_.for_each_source(line, [&](int64_t source, int64_t matrices) {
+      const int64_t left = fetch(source);
+      for (const Gemm::Part& run : sized_.runs)
+        parts_.push_back({left + run.left, matrices * bands.n_weights() + run.right, run.n_terms});
+    });
+    const int64_t n_values = sized_.n_in_result();
+    const float* left = slots_ != nullptr ? slots_ : input_;
+    Gemm gemm = sized_.gemm;
+    gemm.parts = parts_.data();
+    gemm.n_parts = std::ssize(parts_);
+    for (const Range rows : sized_.pieces) {
+      const int64_t first = rows.begin * gemm.output_stride;
+      gemm.n_rows = rows.size();
+      gemm.n_columns = std::min(gemm.output_stride, n_values - first);
+      gemm.left = left + rows.begin * gemm.left_stride;
+      gemm.output = target + first;
+      (bands.is_diagonal ? multiply_diagonals : multiply)(gemm);
+      if (sized_.function) apply_step(*sized_.function, gemm.output, gemm.n_rows * gemm.n_columns);
+    }
+  }
+
+ private:
+  /// Where the padded line starts.
+  int64_t fetch(int64_t line) {
+    const int64_t n = sized_.n_in_source();
+    if (slots_ == nullptr) return line * n;
+    const int64_t slot = line % sized_.n_slots;
+    if (std::exchange(held_[slot], line) != line) {
+      float* target = slots_ + slot * stride_ + sized_.lead;
+      if (before_ != nullptr) {
+        before_->make(line, target);
+      } else {
+        std::copy_n(input_ + line * n, n, target);
+      }
+    }
+    return slot * stride_;
+  }
+
+  const SizedLayer& sized_;
+  LineMaker* before_;
+  const float* input_;
+  int64_t stride_;
+  at::Tensor memory_;
+  float* slots_ = nullptr;  ///< Null where the input needs no zeros, and is read in place.
+  Shape held_;
+  std::vector<Gemm::Part> parts_;
+};
 
 }  // namespace
+
+bool is_depthwise(const at::Tensor& weight, const ConvolutionShape& shape) {
+  return !shape.is_transposed && shape.n_groups > 1 && weight.size(0) == shape.n_groups &&
+         weight.size(1) == 1;
+}
+
+bool is_pointwise(const at::Tensor& weight, const ConvolutionShape& shape) {
+  const size_t n_axes = shape.stride.size();
+  return !shape.is_transposed && weight.numel() == weight.size(0) * weight.size(1) &&
+         shape.stride == Shape(n_axes, 1) && shape.padding == Shape(n_axes, 0);
+}
 
 at::Tensor prepare_lines(const at::Tensor& weight, const ConvolutionShape& shape) {
   constexpr int64_t kMostValues = 1 << 17;
   const Bands bands(weight, shape);
   const auto& [depth, height, line] = bands.axes;
-  if (shape.n_groups != 1 ||
-      depth.n_taps * height.n_taps * bands.n_terms() * bands.width > kMostValues)
+  if (bands.is_diagonal) return pad_last_axis(weight.flatten(1).t(), 16);
+  if (shape.n_groups != 1 || depth.n_taps * height.n_taps * bands.n_weights() > kMostValues)
     return {};
   const at::Tensor taps = (shape.is_transposed ? weight : weight.transpose(0, 1))
                               .reshape({bands.n_inputs, bands.n_outputs, -1, line.n_taps})
@@ -107,76 +259,40 @@ at::Tensor prepare_lines(const at::Tensor& weight, const ConvolutionShape& shape
   return prepared;
 }
 
-at::Tensor convolve_lines(const at::Tensor& input, const at::Tensor& prepared,
-                          const at::Tensor& weight, const at::Tensor& bias,
-                          const ConvolutionShape& shape) {
-  constexpr int64_t kRowsAtOnce = 48;
-  const Bands bands(weight, shape);
-  TORCH_CHECK(input.size(1) == bands.n_inputs, "a convolution's input has the wrong channels");
+at::Tensor convolve_lines(const at::Tensor& input, const std::vector<LineLayer>& layers) {
+  const at::Tensor lines = input.movedim(1, -1).contiguous();
   Shape sizes = {1, 1, 1};
   std::copy_backward(input.sizes().begin() + 2, input.sizes().end(), sizes.end());
-  const Shape made = {bands.axes[0].output_size(sizes[0]), bands.axes[1].output_size(sizes[1]),
-                      bands.axes[2].output_size(sizes[2])};
-  const int64_t n_rows = ceil_div(made[2], bands.n_pixels);
-  const int64_t n_before = std::max<int64_t>(-bands.places.begin()->first, 0);
-  const at::Tensor lines = padded_lines(
-      input, n_before, n_before + (n_rows - 1) * bands.step + bands.places.rbegin()->first + 1);
-  const int64_t line_length = lines.size(3) * bands.n_inputs;
-  std::vector<Gemm::Part> runs;
-  for (const auto& [place, number] : bands.places) {
-    const int64_t first = (n_before + place) * bands.n_inputs;
-    if (runs.empty() || runs.back().left + runs.back().n_terms != first)
-      runs.push_back({first, number * bands.n_inputs * bands.width, 0});
-    runs.back().n_terms += bands.n_inputs;
+  int64_t n_images = input.size(0);
+  Shape shape = with_rows(n_images, input.sizes().slice(2));
+  // Where pixels don't meet, short lines may be joined.
+  const bool is_by_pixel = std::ranges::all_of(
+      layers, [](const LineLayer& layer) { return is_pointwise(layer.weight, layer.shape); });
+  for (int64_t* outer : {&sizes[1], &sizes[0], &n_images}) {
+    if (is_by_pixel && sizes[2] < kRowsAtOnce && *outer > 0) sizes[2] *= std::exchange(*outer, 1);
   }
-  Shape output_shape = with_rows(input.size(0), at::IntArrayRef(made).slice(5 - input.dim()));
-  output_shape.push_back(bands.n_outputs);
-  const at::Tensor output = at::empty(output_shape);
-  const at::Tensor biases = bias.repeat(bands.n_pixels);
-
-  const auto parts_for = [&](int64_t line, std::vector<Gemm::Part>& parts) {
-    parts.clear();
-    for (int64_t outer = 0; outer < bands.axes[0].n_taps; ++outer) {
-      const int64_t z = bands.axes[0].source(line / made[1] % made[0], outer).value_or(-1);
-      for (int64_t inner = 0; z >= 0 && z < sizes[0] && inner < bands.axes[1].n_taps; ++inner) {
-        const int64_t y = bands.axes[1].source(line % made[1], inner).value_or(-1);
-        if (y < 0 || y >= sizes[1]) continue;
-        const int64_t left =
-            ((line / made[1] / made[0] * sizes[0] + z) * sizes[1] + y) * line_length;
-        const int64_t right =
-            (outer * bands.axes[1].n_taps + inner) * bands.n_terms() * bands.width;
-        for (const Gemm::Part& run : runs)
-          parts.push_back({left + run.left, right + run.right, run.n_terms});
-      }
-    }
-  };
-  const int64_t n_in_row = bands.n_pixels * bands.n_outputs;
-  const int64_t n_in_line = made[2] * bands.n_outputs;
+  std::vector<SizedLayer> stack;
+  int64_t n_channels = input.size(1);
+  int64_t n_products = 0;  // About, for a line.
+  for (const LineLayer& layer : layers) {
+    const SizedLayer& sized = stack.emplace_back(layer, sizes);
+    TORCH_CHECK(n_channels == sized.bands.n_inputs, "a convolution's input has the wrong channels");
+    n_channels = sized.bands.n_outputs;
+    sizes = sized.made;
+    n_products += ceil_div(sizes[2], sized.bands.n_pixels) * layer.prepared.numel();
+  }
+  if (!is_by_pixel) shape = with_rows(n_images, at::IntArrayRef(sizes).slice(5 - input.dim()));
+  shape.push_back(n_channels);
+  const at::Tensor output = at::empty(shape);
   const auto convolve_some = [&](int64_t begin, int64_t end) {
-    std::vector<Gemm::Part> parts(1);
-    std::vector<float> sums(kRowsAtOnce * bands.width);
-    const float* added = biases.const_data_ptr<float>();
-    for (int64_t line = begin; line < end; ++line) {
-      parts_for(line, parts);
-      float* target = output.data_ptr<float>() + line * n_in_line;
-      for (int64_t first = 0; first < n_rows; first += kRowsAtOnce) {
-        const int64_t stride = bands.step * bands.n_inputs;
-        const int64_t n = std::min(kRowsAtOnce, n_rows - first);
-        multiply({n, 0, bands.width, lines.const_data_ptr<float>() + first * stride, stride,
-                  prepared.const_data_ptr<float>(), bands.width, sums.data(), bands.width,
-                  parts.data(), std::ssize(parts)});
-        for (int64_t row = 0; row < n; ++row) {
-          const int64_t offset = (first + row) * n_in_row;
-          const int64_t n_values = std::min(n_in_row, n_in_line - offset);
-          const float* sum = &sums[row * bands.width];
-#pragma omp simd
-          for (int64_t i = 0; i < n_values; ++i) target[offset + i] = sum[i] + added[i];
-        }
-      }
-    }
+    std::deque<LineMaker> makers;
+    for (const SizedLayer& sized : stack)
+      makers.emplace_back(sized, makers.empty() ? nullptr : &makers.back(),
+                          lines.const_data_ptr<float>());
+    for (int64_t line = begin; line < end; ++line)
+      makers.back().make(line, output.data_ptr<float>() + line * stack.back().n_in_result());
   };
-  at::parallel_for(0, input.size(0) * made[0] * made[1],
-                   ceil_div(1 << 20, n_rows * prepared.numel()), convolve_some);
+  at::parallel_for(0, n_images * sizes[0] * sizes[1], ceil_div(1 << 20, n_products), convolve_some);
   return output.movedim(-1, 1);
 }
 

@@ -2,20 +2,34 @@
 //
 // In a channels-last line, the inputs of a few neighbouring outputs lie side by side. So those
 // outputs are one row of a product with a banded matrix, which fills a vector even where a layer
-// has only a few channels.
+// has only a few channels. A depthwise layer has a diagonal matrix for each tap.
+//
+// Layers that follow each other pass on single lines, so what lies between them stays in the cache.
 
 #pragma once
 
+#include "kernels/chain_steps.h"
 #include "kernels/gpu_layers.h"
 
 namespace dropcast {
 
-/// The banded matrices. Undefined if they would not stay in the cache, or if there are groups.
+/// Whether each channel has a kernel of its own, and no other.
+bool is_depthwise(const at::Tensor& weight, const ConvolutionShape& shape);
+/// Whether each pixel of the output is made of the same one of the input.
+bool is_pointwise(const at::Tensor& weight, const ConvolutionShape& shape);
+
+/// The matrices. Undefined if they would not stay in the cache, or for other kinds of groups.
 at::Tensor prepare_lines(const at::Tensor& weight, const ConvolutionShape& shape);
 
-/// The result is channels-last. Of `weight` it reads only the sizes.
-at::Tensor convolve_lines(const at::Tensor& input, const at::Tensor& prepared,
-                          const at::Tensor& weight, const at::Tensor& bias,
-                          const ConvolutionShape& shape);
+struct LineLayer {
+  at::Tensor prepared;
+  at::Tensor weight;  ///< Only its sizes are read.
+  at::Tensor bias;
+  ConvolutionShape shape;
+  std::optional<ChainStep> activation;  ///< A step that `is_function`.
+};
+
+/// Applies the layers in turn. The result is channels-last.
+at::Tensor convolve_lines(const at::Tensor& input, const std::vector<LineLayer>& layers);
 
 }  // namespace dropcast

@@ -6,54 +6,78 @@
 #include "kernels/recurrence_vector.h"
 
 namespace dropcast {
+namespace {
 
 constexpr int64_t kStrip = 64;
+
+/// Some rows of one step.
+struct StepRows {
+  float* first;
+  int64_t stride;
+
+  float* operator[](int64_t row) const { return first + row * stride; }
+};
+
+StepRows rows_at(const at::Tensor& sequence, int64_t step, int64_t row) {
+  return {sequence.data_ptr<float>() + step * sequence.stride(0) + row * sequence.stride(1),
+          sequence.stride(1)};
+}
+
+void multiply_gates(StepRows left, int64_t n_rows, const at::Tensor& prepared, const float* bias,
+                    int64_t n_gates, StepRows output) {
+  const int64_t n_terms = prepared.size(1);
+  const float* weights = prepared.const_data_ptr<float>();
+  for (int64_t column = 0; column < n_gates; column += kStrip) {
+    multiply({n_rows, n_terms, std::min(kStrip, n_gates - column), left.first, left.stride,
+              weights + column * n_terms, kStrip, output.first + column, output.stride, nullptr, 0,
+              bias == nullptr ? nullptr : bias + column});
+  }
+}
+
+void run_rows(const Recurrence& layer, const at::Tensor& first_state, Range rows) {
+  const int64_t n_steps = layer.states.size(0);
+  const int64_t n_units = layer.states.size(2);
+  const bool is_lstm = layer.cell.defined();
+  const int64_t n_gates = (is_lstm ? 4 : 3) * n_units;
+  const at::Tensor sums = at::empty({2, rows.size(), round_up(n_gates, 32) + 16});
+  const StepRows from_state = rows_at(sums, 0, 0);
+  float* cells = is_lstm ? layer.cell.data_ptr<float>() + rows.begin * n_units : nullptr;
+  const float* biases = layer.state_bias.const_data_ptr<float>();
+  StepRows before = rows_at(first_state, 0, rows.begin);
+  for (int64_t i = 0; i < n_steps; ++i) {
+    const int64_t step = layer.is_reversed ? n_steps - 1 - i : i;
+    StepRows from_input = rows_at(layer.inputs, step, rows.begin);
+    if (layer.input_weights.defined()) {
+      multiply_gates(from_input, rows.size(), layer.input_weights,
+                     layer.input_bias.const_data_ptr<float>(), n_gates, rows_at(sums, 1, 0));
+      from_input = rows_at(sums, 1, 0);
+    }
+    multiply_gates(before, rows.size(), layer.state_weights, nullptr, n_gates, from_state);
+    const StepRows after = rows_at(layer.states, step, rows.begin);
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      if (is_lstm) {
+        step_lstm(from_input[row], from_state[row], n_units, cells + row * n_units, after[row]);
+      } else {
+        step_gru(from_input[row], from_state[row], n_units, biases, before[row], after[row]);
+      }
+    }
+    before = after;
+  }
+}
+
+}  // namespace
 
 at::Tensor prepare_recurrence(const at::Tensor& weight) {
   return pad_last_axis(weight.t(), kStrip).unflatten(1, {-1, kStrip}).transpose(0, 1).contiguous();
 }
 
 void run_recurrence(const Recurrence& layer) {
-  const auto& [gates, prepared, first_state, cell, state_bias, is_reversed, states] = layer;
   constexpr int64_t kRowsAtOnce = 36;
-  const int64_t n_steps = gates.size(0);
-  const int64_t n_units = states.size(2);
-  const int64_t width = prepared.size(0) * kStrip;
-  const at::Tensor first = first_state.contiguous();
-  const int64_t gate_stride = gates.stride(1);
-  const int64_t state_stride = states.stride(1);
-  const float* weights = prepared.const_data_ptr<float>();
-  float* cells = cell.defined() ? cell.data_ptr<float>() : nullptr;
-  const float* biases = cell.defined() ? nullptr : state_bias.const_data_ptr<float>();
-  const auto run_rows = [&](Range rows, float* sums) {
-    const float* before = first.const_data_ptr<float>() + rows.begin * n_units;
-    int64_t before_stride = n_units;
-    for (int64_t i = 0; i < n_steps; ++i) {
-      const int64_t step = is_reversed ? n_steps - 1 - i : i;
-      for (int64_t column = 0; column < width; column += kStrip) {
-        multiply({rows.size(), n_units, kStrip, before, before_stride, weights + column * n_units,
-                  kStrip, sums + column, width});
-      }
-      float* after = states.data_ptr<float>() + step * states.stride(0) + rows.begin * state_stride;
-      const float* given =
-          gates.const_data_ptr<float>() + step * gates.stride(0) + rows.begin * gate_stride;
-      for (int64_t row = 0; row < rows.size(); ++row) {
-        if (cells != nullptr) {
-          step_lstm(given + row * gate_stride, sums + row * width, n_units,
-                    cells + (rows.begin + row) * n_units, after + row * state_stride);
-        } else {
-          step_gru(given + row * gate_stride, sums + row * width, n_units, biases,
-                   before + row * before_stride, after + row * state_stride);
-        }
-      }
-      before = after;
-      before_stride = state_stride;
-    }
-  };
-  at::parallel_for(0, states.size(1), kRowsAtOnce, [&](int64_t begin, int64_t end) {
-    std::vector<float> sums(kRowsAtOnce * width);
-    for (int64_t row = begin; row < end; row += kRowsAtOnce)
-      run_rows({row, std::min(row + kRowsAtOnce, end)}, sums.data());
+  const at::Tensor first_state = layer.first_state.contiguous().unsqueeze(0);
+  at::parallel_for(0, layer.states.size(1), kRowsAtOnce, [&](int64_t begin, int64_t end) {
+    const int64_t n_pieces = ceil_div(end - begin, kRowsAtOnce);
+    for (int64_t piece = 0; piece < n_pieces; ++piece)
+      run_rows(layer, first_state, Range{begin, end}.share(piece, n_pieces));
   });
 }
 

@@ -1,5 +1,4 @@
-// One direction of an LSTM or GRU layer in CPU float32, whose products with the input are made
-// already.
+// One direction of an LSTM or GRU layer in CPU float32.
 
 #pragma once
 
@@ -7,13 +6,16 @@
 
 namespace dropcast {
 
-/// The recurrent weight, as [strips, units, 64].
+/// A weight of the gates, as [strips, inputs, 64].
 at::Tensor prepare_recurrence(const at::Tensor& weight);
 
 struct Recurrence {
-  at::Tensor
-      gates;  ///< [steps, rows, 4 or 3 units], contiguous along its last axis, like `states`.
-  at::Tensor prepared;
+  /// [steps, rows, n], contiguous along its last axis, like `states`. Without `input_weights` it
+  /// is their product already, with the bias.
+  at::Tensor inputs;
+  at::Tensor input_weights;
+  at::Tensor input_bias;
+  at::Tensor state_weights;
   at::Tensor first_state;
   /// An LSTM's is a contiguous [rows, units], and is updated. A GRU has none, but the bias that its
   /// last gate adds to the state's product.

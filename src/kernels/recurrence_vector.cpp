@@ -1,5 +1,7 @@
 #include "kernels/recurrence_vector.h"
 
+#include <array>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/recurrence_vector.cpp"
 #include <hwy/foreach_target.h>
@@ -15,37 +17,56 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 #include "kernels/vector_math.inc"
 
+constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+
+/// Its error is under 2e-7, which is all that a gate needs.
 HWY_INLINE X sigmoid(X x) {
-  return VectorMath::of(1) / (VectorMath::of(1) + VectorMath::exp(hn::Neg(x)));
+  const X half = VectorMath::of(0.5F);
+  return hn::MulAdd(VectorMath::tanh(x * half), half, half);
 }
+
+/// Calls `visit(load, store)` for each vector of units.
+template <typename Visit>
+HWY_INLINE void for_each_vector(int64_t n_units, const Visit& visit) {
+  int64_t i = 0;
+  for (; i + kLanes <= n_units; i += kLanes) {
+    visit([i](const float* from) { return hn::LoadU(kFloats, from + i); },
+          [i](X x, float* to) { hn::StoreU(x, kFloats, to + i); });
+  }
+  if (i == n_units) return;
+  visit([=](const float* from) { return hn::LoadN(kFloats, from + i, n_units - i); },
+        [=](X x, float* to) { hn::StoreN(x, kFloats, to + i, n_units - i); });
+}
+
+// Each step takes two passes, so that the processor can overlap the vectors of each.
 
 void step_units(const float* from_input, const float* from_state, int64_t n_units, float* cell,
                 float* state) {
-  for (int64_t i = 0; i < n_units; i += hn::MaxLanes(kFloats)) {
-    const int64_t n = n_units - i;
-    const auto gate = [&](int64_t number) HWY_ATTR {
-      return hn::LoadN(kFloats, from_input + number * n_units + i, n) +
-             hn::LoadN(kFloats, from_state + number * n_units + i, n);
-    };
-    const X held = hn::MulAdd(sigmoid(gate(1)), hn::LoadN(kFloats, cell + i, n),
-                              sigmoid(gate(0)) * VectorMath::tanh(gate(2)));
-    hn::StoreN(held, kFloats, cell + i, n);
-    hn::StoreN(sigmoid(gate(3)) * VectorMath::tanh(held), kFloats, state + i, n);
-  }
+  const auto gate = [=](const auto& load, int64_t number) {
+    return load(from_input + number * n_units) + load(from_state + number * n_units);
+  };
+  for_each_vector(n_units, [=](auto load, auto store) {
+    store(hn::MulAdd(sigmoid(gate(load, 1)), load(cell),
+                     sigmoid(gate(load, 0)) * VectorMath::tanh(gate(load, 2))),
+          cell);
+  });
+  for_each_vector(n_units, [=](auto load, auto store) {
+    store(sigmoid(gate(load, 3)) * VectorMath::tanh(load(cell)), state);
+  });
 }
 
 void step_gated_units(const float* from_input, const float* from_state, int64_t n_units,
                       const float* bias, const float* before, float* state) {
-  for (int64_t i = 0; i < n_units; i += hn::MaxLanes(kFloats)) {
-    const auto load = [&](const float* numbers, int64_t gate = 0) HWY_ATTR {
-      return hn::LoadN(kFloats, numbers + gate * n_units + i, n_units - i);
-    };
-    const X reset = sigmoid(load(from_input) + load(from_state));
-    const X update = sigmoid(load(from_input, 1) + load(from_state, 1));
-    const X fresh =
-        VectorMath::tanh(hn::MulAdd(reset, load(from_state, 2) + load(bias), load(from_input, 2)));
-    hn::StoreN(hn::MulAdd(update, load(before) - fresh, fresh), kFloats, state + i, n_units - i);
-  }
+  for_each_vector(n_units, [=](auto load, auto store) {
+    store(hn::MulAdd(sigmoid(load(from_input) + load(from_state)),
+                     load(from_state + 2 * n_units) + load(bias), load(from_input + 2 * n_units)),
+          state);
+  });
+  for_each_vector(n_units, [=](auto load, auto store) {
+    const X update = sigmoid(load(from_input + n_units) + load(from_state + n_units));
+    const X fresh = VectorMath::tanh(load(state));
+    store(hn::MulAdd(update, load(before) - fresh, fresh), state);
+  });
 }
 
 }  // namespace

@@ -26,13 +26,31 @@ struct VectorMath {
     return or_nan(x, sum * hn::BitCast(kFloats, hn::ShiftLeft<23>(bits)));
   }
   static HWY_INLINE X expm1(X x) { return or_nan(x, hn::Expm1(kFloats, capped(x))); }
-  static HWY_INLINE X tanh(X x) { return or_nan(x, hn::Tanh(kFloats, x)); }
-  /// Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
+  /// These two are minimax fits, whose relative error is under 4e-7 with rounding.
+  static HWY_INLINE X tanh(X x) {
+    return odd_ratio<5>(x, 9, {1.3354681e-8F, 2.0609097e-5F, 0.0034955891F, 0.13381027F, 1},
+                        {7.776567e-7F, 0.00032856365F, 0.025876986F, 0.46714342F, 1});
+  }
   static HWY_INLINE X erf(X x) {
-    const X t = of(1) / hn::MulAdd(of(0.3275911F), hn::Abs(x), of(1));
-    X sum = of(1.061405429F);
-    for (const float term : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F})
-      sum = hn::MulAdd(sum, t, of(term));
-    return hn::CopySign(hn::NegMulAdd(sum * t, exp(hn::Neg(x * x)), of(1)), x);
+    return odd_ratio<6>(
+        x, 4, {1.9867825e-6F, 0.00028456684F, 0.0038833695F, 0.053101823F, 0.19354561F, 1.1283791F},
+        {3.7420225e-5F, 0.0011855781F, 0.015207301F, 0.11535023F, 0.5048579F, 1});
+  }
+
+ private:
+  /// x times a ratio of polynomials in its square. It stays within 1, which it is from `end` on.
+  template <size_t kTerms>
+  static HWY_INLINE X odd_ratio(X x, float end, const std::array<float, kTerms>& above,
+                                const std::array<float, kTerms>& under) {
+    const X square = x * x;
+    X top = of(above[0]);
+    X bottom = of(under[0]);
+    for (size_t i = 1; i < kTerms; ++i) {
+      top = hn::MulAdd(top, square, of(above[i]));
+      bottom = hn::MulAdd(bottom, square, of(under[i]));
+    }
+    const X ratio = x * top / bottom;
+    const auto is_level = hn::Or(hn::Ge(square, of(end * end)), hn::Gt(hn::Abs(ratio), of(1)));
+    return hn::IfThenElse(is_level, hn::CopySignToAbs(of(1), x), ratio);
   }
 };

@@ -18,6 +18,11 @@ static_assert(kStepNames.size() == static_cast<size_t>(StepKind::kSoftmax) + 1);
 constexpr size_t kFirstStepArg = 3;
 constexpr size_t kStepArgs = 8;
 
+StepKind kind_named(const c10::IValue& name) {
+  return static_cast<StepKind>(std::ranges::find(kStepNames, name.toStringRef()) -
+                               kStepNames.begin());
+}
+
 void call_chain(Stack& args, const Node& node, const Tile& tile) {
   Chain chain;
   if (node.site) {
@@ -29,11 +34,10 @@ void call_chain(Stack& args, const Node& node, const Tile& tile) {
   chain.steps.reserve(args.size() / kStepArgs);
   for (auto step = args.begin() + kFirstStepArg; step != args.end(); step += kStepArgs) {
     const auto real = [&](int i) { return static_cast<float>(step[i].toDouble()); };
-    chain.steps.push_back(
-        {static_cast<StepKind>(std::ranges::find(kStepNames, step[0].toStringRef()) -
-                               kStepNames.begin()),
-         step[1].isNone() ? at::Tensor() : std::move(step[1]).toTensor(), real(2), real(3), real(4),
-         static_cast<Format>(step[5].toInt()), step[6].toBool(), step[7].toBool()});
+    chain.steps.push_back({kind_named(step[0]),
+                           step[1].isNone() ? at::Tensor() : std::move(step[1]).toTensor(), real(2),
+                           real(3), real(4), static_cast<Format>(step[5].toInt()), step[6].toBool(),
+                           step[7].toBool()});
   }
   args.clear();
   for (at::Tensor& result : run_chain(std::move(chain), tile)) args.emplace_back(std::move(result));
@@ -56,6 +60,25 @@ Node chain_node(const Node& origin, const Type& type, std::optional<int64_t> axi
                              number(step.is_watched)});
   }
   return origin.derive(op, std::move(args), std::move(outputs));
+}
+
+std::optional<std::pair<Operand, Operand>> as_function(const Node& node) {
+  if (!node.is("dropcast::chain") || node.args.size() != kFirstStepArg + 3 * kStepArgs)
+    return std::nullopt;
+  const Operand* load = &node.args[kFirstStepArg];
+  const Operand* step = load + kStepArgs;
+  const StepKind kind = kind_named(step[0].constant);
+  if (!is_function(kind) || load[6].constant.toBool()) return std::nullopt;
+  return std::pair(load[1], Operand::list(c10::FloatType::get(), {number(static_cast<double>(kind)),
+                                                                  step[2], step[3], step[4]}));
+}
+
+std::optional<ChainStep> read_function(const c10::IValue& argument) {
+  if (argument.isNone()) return std::nullopt;
+  const std::vector<double> numbers = argument.toDoubleVector();
+  const auto real = [&](int i) { return static_cast<float>(numbers[i]); };
+  return ChainStep{
+      .kind = static_cast<StepKind>(numbers[0]), .a = real(1), .b = real(2), .c = real(3)};
 }
 
 }  // namespace dropcast

@@ -29,4 +29,9 @@ std::optional<PlannedSteps> steps_of(Graph& graph, const Node& node, ValueId x);
 Node chain_node(const Node& origin, const Type& type, std::optional<int64_t> axis,
                 const PlannedSteps& steps, std::vector<ValueId> outputs);
 
+/// If the node is a chain of one step that `is_function`: its input, and that step as an argument.
+std::optional<std::pair<Operand, Operand>> as_function(const Node& node);
+/// The step of such an argument, or nothing for None.
+std::optional<ChainStep> read_function(const c10::IValue& argument);
+
 }  // namespace dropcast

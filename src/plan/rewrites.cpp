@@ -106,8 +106,10 @@ Graph lower(Graph graph, const PlanRequest& request) {
                                    {"use_gpu_kernels", &use_gpu_kernels},
                                    {"split_products", &split_products},
                                    {"lower_precision", &lower_precision},
+                                   {"keep_axes_apart", &keep_axes_apart},
                                    {"use_cpu_kernels", &use_cpu_kernels},
-                                   {"fuse_chains", &fuse_chains}}) {
+                                   {"fuse_chains", &fuse_chains},
+                                   {"stack_lines", &stack_lines}}) {
     graph = observed(name, prune(pass(graph, request)));
   }
   return graph;

@@ -28,8 +28,10 @@ Graph scale_group_norms(const Graph& graph, const PlanRequest& request);
 Graph use_gpu_kernels(const Graph& graph, const PlanRequest& request);
 Graph split_products(const Graph& graph, const PlanRequest& request);
 Graph lower_precision(const Graph& graph, const PlanRequest& request);
+Graph keep_axes_apart(const Graph& graph, const PlanRequest& request);
 Graph use_cpu_kernels(const Graph& graph, const PlanRequest& request);
 Graph fuse_chains(const Graph& graph, const PlanRequest& request);
+Graph stack_lines(const Graph& graph, const PlanRequest& request);
 /// All that the request allows, in that order.
 Graph lower(Graph graph, const PlanRequest& request);
 

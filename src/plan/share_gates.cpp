@@ -1,5 +1,6 @@
 // On the CPU, each layer of an LSTM or a GRU becomes one product with all of its inputs, and then
 // the recurrence. Where only the recurrent weights are drawn, all samples share that product.
+// Otherwise a layer whose weights stay in the cache makes it step by step, and never stores it.
 
 #include "kernels/recurrence.h"
 #include "model/edit.h"
@@ -11,21 +12,28 @@ namespace {
 /// One layer. It gives the states of all steps, and then the last of each of `hx`.
 void recur(Stack& args, const Node& /*node*/, const Tile& /*tile*/) {
   const at::Tensor given = args[0].toTensor();
-  const at::Tensor gates = given.stride(2) == 1 ? given : given.contiguous();
+  const at::Tensor inputs = given.stride(2) == 1 ? given : given.contiguous();
   const Tensors first = args[1].toTensorVector();
   const Tensors weights = args[2].toTensorVector();
   const int64_t n_directions = std::ssize(weights);
+  const auto by_step = [&](const at::Tensor& x) {
+    return args[4].toBool() ? x.transpose(0, 1) : x;
+  };
   const auto own = [&](const at::Tensor& x, int64_t direction) {
-    return (args[4].toBool() ? x.transpose(0, 1) : x).chunk(n_directions, 2)[direction];
+    return by_step(x).chunk(n_directions, 2)[direction];
   };
   const at::Tensor states =
-      at::empty({gates.size(0), gates.size(1), n_directions * first[0].size(2)});
+      at::empty({inputs.size(0), inputs.size(1), n_directions * first[0].size(2)});
   const at::Tensor cells =
       first.size() > 1 ? first[1].clone(at::MemoryFormat::Contiguous) : at::Tensor();
   Tensors last;
   for (int64_t i = 0; i < n_directions; ++i) {
-    run_recurrence({own(gates, i), weights[i], first[0][i], cells.defined() ? cells[i] : cells,
-                    args[3].toTensor()[i], i == 1, own(states, i)});
+    const auto part = [&](const c10::IValue& both) {
+      return both.isNone() ? at::Tensor() : both.toTensor()[i];
+    };
+    run_recurrence({args[5].isNone() ? own(inputs, i) : by_step(inputs), part(args[5]),
+                    part(args[6]), weights[i], first[0][i], cells.defined() ? cells[i] : cells,
+                    part(args[3]), i == 1, own(states, i)});
     last.push_back(own(states, i)[i == 1 ? 0 : -1]);
   }
   args = {states, at::stack(last)};
@@ -71,8 +79,10 @@ class RecurrentLayers {
   }
 
   std::vector<ValueId> append_layer(int64_t layer, const Operand& input) {
-    static const OpPtr op =
-        own_op("recur", {"gates", "hx", "params", "state_biases", "batch_first"}, recur);
+    static const OpPtr op = own_op(
+        "recur",
+        {"inputs", "hx", "params", "state_biases", "batch_first", "input_weights", "input_biases"},
+        recur);
     static const OpPtr prepare =
         value_op("prepare_recurrence", {"weight"}, [](const Stack& args, const Node&, const Tile&) {
           return prepare_recurrence(args[0].toTensor());
@@ -99,12 +109,6 @@ class RecurrentLayers {
                              ? weight("recurrent weights", laid_out)
                              : graph_.append(node_, prepare, {own[1]}, Type::of(laid_out)));
     }
-    Type type = graph_.type(input);
-    type.shape.back() = n_directions_ * weights[0].size(0);
-    const Operand gates = graph_.append(
-        node_, aten_op("linear"),
-        {input, weight("input weights", at::cat(weights)), weight("biases", at::cat(biases))},
-        type);
     const Operand& hx = node_.arg("hx");
     const auto first = collect(hx.is_list() ? hx.items : std::vector{hx}, [&](const Operand& all) {
       if (n_layers_ == 1) return all;
@@ -116,12 +120,37 @@ class RecurrentLayers {
                                                         : graph_.new_value(graph_.type(node_))};
     for (size_t i = 1; i < node_.outputs.size(); ++i)
       outputs.push_back(graph_.new_value(of_one_layer(graph_.types[node_.outputs[i]])));
-    const Operand kept_biases = weight("state biases", at::stack(state_biases));
-    graph_.nodes.push_back(node_.derive(
-        op,
-        {gates, tensor_list(first), tensor_list(prepared), kept_biases, node_.arg("batch_first")},
-        outputs));
+    Node recurrence = node_.derive(op,
+                                   {input,
+                                    tensor_list(first),
+                                    tensor_list(prepared),
+                                    weight("state biases", at::stack(state_biases)),
+                                    node_.arg("batch_first"),
+                                    {},
+                                    {}},
+                                   outputs);
+    add_input_product(recurrence, weights, biases);
+    graph_.nodes.push_back(recurrence);
     return outputs;
+  }
+
+  /// With a weight and a bias for each direction.
+  void add_input_product(Node& recurrence, const Tensors& weights, const Tensors& biases) {
+    constexpr int64_t kMostStepwiseWeights = 1 << 17;
+    const bool is_drawn = !weight_of(graph_, recurrence.arg("params").items[0]).defined();
+    if (!is_drawn && weights[0].numel() <= kMostStepwiseWeights) {
+      recurrence.arg("input_weights") =
+          weight("input weights", at::stack(collect(weights, prepare_recurrence)));
+      recurrence.arg("input_biases") = weight("biases", at::stack(biases));
+      return;
+    }
+    Operand& inputs = recurrence.arg("inputs");
+    Type type = graph_.type(inputs);
+    type.shape.back() = n_directions_ * weights[0].size(0);
+    inputs = graph_.append(
+        node_, aten_op("linear"),
+        {inputs, weight("input weights", at::cat(weights)), weight("biases", at::cat(biases))},
+        type);
   }
 
   Operand weight(const std::string& what, const at::Tensor& values) {

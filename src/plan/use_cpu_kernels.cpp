@@ -3,6 +3,7 @@
 #include "kernels/dense.h"
 #include "kernels/line_convolution.h"
 #include "model/edit.h"
+#include "plan/chain_op.h"
 #include "plan/rewrites.h"
 
 namespace dropcast {
@@ -83,9 +84,8 @@ bool lower_linear(Graph& graph, const Node& node, bool has_relu) {
   const Operand laid_out = weights
                                ? add_weight_of(graph, node, "prepared", prepared)
                                : graph.append(node, prepare, {node.args[1]}, Type::of(prepared));
-  Operand sums = graph.append(node, op, {node.args[0], laid_out, bias}, type);
-  if (!prepared.is_mkldnn()) sums = graph.append(node, aten_op("add.Tensor"), {sums, bias}, type);
-  return finish_with_relu(graph, node, sums, has_relu);
+  return finish_with_relu(graph, node, graph.append(node, op, {node.args[0], laid_out, bias}, type),
+                          has_relu);
 }
 
 /// The ops below take the input, the prepared weight, and then the arguments of ATen's.
@@ -93,9 +93,20 @@ const std::vector<std::string> kCpuConvolutionArgs = {
     "input",    "prepared",   "weight",         "bias",   "stride",  "padding",
     "dilation", "transposed", "output_padding", "groups", "has_relu"};
 
-ConvolutionShape shape_in(const Stack& args) {
+ConvolutionShape shape_in(at::ArrayRef<c10::IValue> args) {
   return {args[4].toIntVector(), args[5].toIntVector(), args[6].toIntVector(),
           args[7].toBool(),      args[8].toIntVector(), args[9].toInt()};
+}
+
+/// After the input, each layer has those arguments, with its activation as the last.
+std::vector<LineLayer> line_layers_in(at::ArrayRef<c10::IValue> args) {
+  const size_t n_each = kCpuConvolutionArgs.size() - 1;
+  std::vector<LineLayer> layers;
+  for (; args.size() > 1; args = args.slice(n_each)) {
+    layers.push_back({args[1].toTensor(), args[2].toTensor(), args[3].toTensor(), shape_in(args),
+                      read_function(args[n_each])});
+  }
+  return layers;
 }
 
 /// For the last two axes.
@@ -136,14 +147,17 @@ at::Tensor prepare_for_winograd(const Stack& args) {
   return prepare_winograd(planes_in(args), {output.end()[-2], output.back()});
 }
 
-// oneDNN is as fast on images that have channels enough for a vector.
+// oneDNN is as fast on images that have channels enough for a vector, where a layer has enough
+// arithmetic to hide its reading and writing.
 at::Tensor prepare_for_lines(const Stack& args) {
   const ConvolutionShape shape = shape_in(args);
   const Shape output = args[1].toIntVector();
-  const bool is_narrow = output[1] < 16 || args[2].toTensor().size(1) < 8;
-  const bool is_better = shape.is_transposed || shape.stride.size() == 1 ||
-                         (is_narrow && output.back() * output[1] >= 64);
-  return is_better ? prepare_lines(args[2].toTensor(), shape) : at::Tensor();
+  const at::Tensor weight = args[2].toTensor();
+  const bool is_narrow = (output[1] < 16 || weight.size(1) < 8) && output.back() * output[1] >= 64;
+  const bool is_light =
+      is_depthwise(weight, shape) ? output.back() >= 7 : is_narrow || is_pointwise(weight, shape);
+  const bool is_better = shape.is_transposed || shape.stride.size() == 1 || is_light;
+  return is_better ? prepare_lines(weight, shape) : at::Tensor();
 }
 
 /// oneDNN takes a signal as an image of one line.
@@ -165,10 +179,7 @@ const std::vector<ConvolutionMethod>& convolution_methods() {
          return run_winograd(planes_in(args), args[1].toTensor(), args[0].toTensor());
        }},
       {"convolve_lines", prepare_for_lines,
-       [](const Stack& args) {
-         return convolve_lines(args[0].toTensor(), args[1].toTensor(), args[2].toTensor(),
-                               args[3].toTensor(), shape_in(args));
-       }},
+       [](const Stack& args) { return convolve_lines(args[0].toTensor(), line_layers_in(args)); }},
       {"cpu_convolution",
        [](const Stack& given) {
          const Stack args = with_two_axes(given);
@@ -221,7 +232,7 @@ bool lower_convolution(Graph& graph, const Node& node, bool has_relu, const Plan
     args[1] = constant.defined() ? add_weight_of(graph, node, "prepared", prepared)
                                  : graph.append(node, method.prepare_op, args, Type::of(prepared));
     args[0] = node.args[0];
-    args.back() = number(has_relu && is_winograd);
+    args.back() = is_winograd ? number(has_relu) : Operand();
     return finish_with_relu(graph, node, graph.append(node, method.run_op, args, type),
                             has_relu && !is_winograd);
   }

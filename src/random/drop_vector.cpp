@@ -22,13 +22,26 @@ using Narrow = hn::RebindToUnsigned<Floats>;
 using Wide = hn::RepartitionToWide<Narrow>;
 using Bits = hn::Vec<Narrow>;
 
+constexpr int64_t kLanes = hn::MaxLanes(Narrow());
+/// The vectors of elements that are drawn for at once, which is as many as the registers hold.
+constexpr int kWays = kLanes == 16 ? 2 : 1;
+template <typename T>
+using Ways = std::array<T, kWays>;
+
+/// Each round waits for the one before, so several vectors go through them side by side.
 struct VectorLanes {
-  using Word = hn::Vec<Wide>;
+  using Word = std::array<hn::Vec<Wide>, 2 * kWays>;
+
   static HWY_INLINE Word multiply(Word word, uint32_t factor) {
-    return hn::MulEven(hn::BitCast(Narrow(), word), hn::Set(Narrow(), factor));
+    for (auto& part : word)
+      part = hn::MulEven(hn::BitCast(Narrow(), part), hn::Set(Narrow(), factor));
+    return word;
   }
-  static HWY_INLINE Word mix(Word product, Word word, uint32_t key) {
-    return hn::Xor3(hn::ShiftRight<32>(product), word, hn::BitCast(Wide(), hn::Set(Narrow(), key)));
+  static HWY_INLINE Word mix(const Word& product, Word word, uint32_t key) {
+    const auto keys = hn::BitCast(Wide(), hn::Set(Narrow(), key));
+    for (size_t i = 0; i < word.size(); ++i)
+      word[i] = hn::Xor3(hn::ShiftRight<32>(product[i]), word[i], keys);
+    return word;
   }
 };
 
@@ -37,109 +50,108 @@ struct VectorLanes {
 #undef DROPCAST_PHILOX_INLINE
 
 /// The four words that Philox gives for each of a vector of elements.
-struct VectorWords {
-  Bits w0, w1, w2, w3;
-};
+using VectorWords = std::array<Bits, 4>;
 
-HWY_INLINE VectorWords philox_vector(Key key, const uint64_t* ids, uint32_t row, uint32_t block) {
+HWY_INLINE Ways<VectorWords> philox_vector(Key key, const uint64_t* ids, uint32_t row,
+                                           uint32_t block) {
   const Wide wide;
-  auto a0 = hn::LoadU(wide, ids);
-  auto b0 = hn::LoadU(wide, ids + hn::Lanes(wide));
-  auto a1 = hn::ShiftRight<32>(a0);
-  auto b1 = hn::ShiftRight<32>(b0);
-  auto a2 = hn::Set(wide, row);
-  auto a3 = hn::Set(wide, block);
-  auto b2 = a2;
-  auto b3 = a3;
-  HWY_NAMESPACE::philox_rounds<VectorLanes>(key, a0, a1, a2, a3);
-  HWY_NAMESPACE::philox_rounds<VectorLanes>(key, b0, b1, b2, b3);
-  const auto low_halves = [](hn::Vec<Wide> first, hn::Vec<Wide> second) HWY_ATTR {
-    return hn::ConcatEven(Narrow(), hn::BitCast(Narrow(), second), hn::BitCast(Narrow(), first));
-  };
-  return {low_halves(a0, b0), low_halves(a1, b1), low_halves(a2, b2), low_halves(a3, b3)};
+  std::array<VectorLanes::Word, 4> c;  // NOLINT(*-member-init)
+  for (int i = 0; i < 2 * kWays; ++i) {
+    c[0][i] = hn::LoadU(wide, ids + i * hn::Lanes(wide));
+    c[1][i] = hn::ShiftRight<32>(c[0][i]);
+    c[2][i] = hn::Set(wide, row);
+    c[3][i] = hn::Set(wide, block);
+  }
+  HWY_NAMESPACE::philox_rounds<VectorLanes>(key, c[0], c[1], c[2], c[3]);
+  Ways<VectorWords> words;  // NOLINT(*-member-init)
+  for (int way = 0; way < kWays; ++way) {
+    const auto low_halves = [way](const VectorLanes::Word& word) HWY_ATTR {
+      return hn::ConcatEven(Narrow(), hn::BitCast(Narrow(), word[2 * way + 1]),
+                            hn::BitCast(Narrow(), word[2 * way]));
+    };
+    words[way] = {low_halves(c[0]), low_halves(c[1]), low_halves(c[2]), low_halves(c[3])};
+  }
+  return words;
 }
 
-/// Bit i says whether `keeps(i, bits)`, given sample i's 16 bits in the high half of a lane.
+/// Bit i says whether `keeps(way, i, bits)`, given sample i's 16 bits in the high half of a lane.
 template <typename Keeps>
-HWY_INLINE Bits block_bits(const VectorWords& words, const Keeps& keeps) {
-  Bits bits = hn::Zero(Narrow());
-  const auto add_pair = [&](int sample, Bits word) HWY_ATTR {
-    bits = hn::MaskedAddOr(bits, keeps(sample, hn::ShiftLeft<16>(word)), bits,
-                           hn::Set(Narrow(), 1U << sample));
-    bits = hn::MaskedAddOr(bits, keeps(sample + 1, word), bits, hn::Set(Narrow(), 2U << sample));
-  };
-  add_pair(0, words.w0);
-  add_pair(2, words.w1);
-  add_pair(4, words.w2);
-  add_pair(6, words.w3);
+HWY_INLINE Ways<Bits> block_bits(const Ways<VectorWords>& words, const Keeps& keeps) {
+  Ways<Bits> bits;  // NOLINT(*-member-init)
+  bits.fill(hn::Zero(Narrow()));
+  HWY_UNROLL(8)
+  for (int sample = 0; sample < kBlockSamples; ++sample) {
+    for (int way = 0; way < kWays; ++way) {
+      const Bits word = words[way][sample / 2];
+      const auto is_kept = keeps(way, sample, sample % 2 == 0 ? hn::ShiftLeft<16>(word) : word);
+      bits[way] = hn::MaskedAddOr(bits[way], is_kept, bits[way], hn::Set(Narrow(), 1U << sample));
+    }
+  }
   return bits;
 }
 
-/// Moves a block's bits to their place among those of `samples`.
-HWY_INLINE Bits place_bits(Bits bits, int64_t block, Range samples) {
+/// Adds a block's bits in their place among those of `samples`.
+HWY_INLINE void place_bits(const Ways<Bits>& bits, int64_t block, Range samples, Ways<Bits>& all) {
   const auto shift = static_cast<int>(block * kBlockSamples - samples.begin);
-  return shift >= 0 ? hn::ShiftLeftSame(bits, shift)
-                    : hn::ShiftRightSame(bits, HWY_MIN(-shift, 31));
+  for (int way = 0; way < kWays; ++way) {
+    all[way] = hn::Or(all[way], shift >= 0 ? hn::ShiftLeftSame(bits[way], shift)
+                                           : hn::ShiftRightSame(bits[way], HWY_MIN(-shift, 31)));
+  }
 }
 
-HWY_INLINE Bits independent_bits(Key key, const Drop& drop, uint32_t row, Range samples,
-                                 const uint64_t* ids) {
+HWY_INLINE void independent_bits(Key key, const Drop& drop, uint32_t row, Range samples,
+                                 const uint64_t* ids, Ways<Bits>& all) {
   const Bits threshold = hn::Set(Narrow(), drop.threshold << 16);
-  Bits all = hn::Zero(Narrow());
-  for (int64_t block = samples.begin / kBlockSamples; block * kBlockSamples < samples.end;
-       ++block) {
-    const Bits bits =
-        block_bits(philox_vector(key, ids, row, block),
-                   [&](int /*sample*/, Bits draw) HWY_ATTR { return hn::Ge(draw, threshold); });
-    all = hn::Or(all, place_bits(bits, block, samples));
-  }
-  return all;
+  const auto keeps = [&](int /*way*/, int /*sample*/, Bits draw)
+                         HWY_ATTR { return hn::Ge(draw, threshold); };
+  for (int64_t block = samples.begin / kBlockSamples; block * kBlockSamples < samples.end; ++block)
+    place_bits(block_bits(philox_vector(key, ids, row, block), keeps), block, samples, all);
 }
 
 /// As `keep_bits` in draw.h.
-HWY_INLINE Bits stratum_bits(Key key, const Drop& drop, uint32_t row, Range samples,
-                             const uint64_t* ids) {
+HWY_INLINE void stratum_bits(Key key, const Drop& drop, uint32_t row, Range samples,
+                             const uint64_t* ids, Ways<Bits>& all) {
   const Narrow narrow;
   const Bits one = hn::Set(narrow, 1U << 16);
   const int64_t n_per_stratum = drop.stratum / kBlockSamples;
   const uint32_t due = drop.threshold * drop.stratum;
-  Bits all = hn::Zero(narrow);
-  Bits left = hn::Zero(narrow);  // How many are still to be dropped, times 65536.
+  Ways<Bits> left{};  // How many are still to be dropped, times 65536.
   for (int64_t block = samples.begin / drop.stratum * n_per_stratum, within = 0;
        block * kBlockSamples < samples.end;
        ++block, within = within + 1 == n_per_stratum ? 0 : within + 1) {
-    if (within == 0) left = hn::Set(narrow, due);
+    if (within == 0) left.fill(hn::Set(narrow, due));
     if (within == 0 && due % kAllBits != 0) {
-      const Bits rounding =
-          hn::ShiftRight<16>(philox_vector(key, ids, row, block | kSecondStream).w0);
-      left = hn::ShiftLeft<16>(hn::ShiftRight<16>(hn::Add(left, rounding)));
+      const Ways<VectorWords> words = philox_vector(key, ids, row, block | kSecondStream);
+      for (int way = 0; way < kWays; ++way) {
+        const Bits rounding = hn::ShiftRight<16>(words[way][0]);
+        left[way] = hn::ShiftLeft<16>(hn::ShiftRight<16>(hn::Add(left[way], rounding)));
+      }
     }
     const auto n_remaining = static_cast<uint32_t>(drop.stratum - within * kBlockSamples);
-    const Bits bits =
-        block_bits(philox_vector(key, ids, row, block), [&](int sample, Bits draw) HWY_ATTR {
-          const auto keeps = hn::Ge(
-              hn::Mul(hn::ShiftRight<16>(draw), hn::Set(narrow, n_remaining - sample)), left);
-          left = hn::IfThenElse(keeps, left, hn::Sub(left, one));
-          return keeps;
-        });
-    all = hn::Or(all, place_bits(bits, block, samples));
+    const auto keeps = [&](int way, int sample, Bits draw) HWY_ATTR {
+      const auto is_kept = hn::Ge(
+          hn::Mul(hn::ShiftRight<16>(draw), hn::Set(narrow, n_remaining - sample)), left[way]);
+      left[way] = hn::IfThenElse(is_kept, left[way], hn::Sub(left[way], one));
+      return is_kept;
+    };
+    place_bits(block_bits(philox_vector(key, ids, row, block), keeps), block, samples, all);
   }
-  return all;
 }
 
 void draw_words(Key key, const Drop& drop, uint32_t row, Range samples, const uint64_t* ids,
                 int64_t n, uint32_t* bits) {
-  const auto n_lanes = static_cast<int64_t>(hn::Lanes(Narrow()));
   if (drop.threshold == 0 || drop.threshold == kAllBits) {
     std::fill_n(bits, n, drop.threshold == 0 ? ~0U : 0U);
-  } else if (drop.stratum == 0) {
-    for (int64_t i = 0; i < n; i += n_lanes) {
-      hn::StoreU(independent_bits(key, drop, row, samples, ids + i), Narrow(), bits + i);
+    return;
+  }
+  for (int64_t i = 0; i < n; i += kWays * kLanes) {
+    Ways<Bits> all{};
+    if (drop.stratum == 0) {
+      independent_bits(key, drop, row, samples, ids + i, all);
+    } else {
+      stratum_bits(key, drop, row, samples, ids + i, all);
     }
-  } else {
-    for (int64_t i = 0; i < n; i += n_lanes) {
-      hn::StoreU(stratum_bits(key, drop, row, samples, ids + i), Narrow(), bits + i);
-    }
+    for (int way = 0; way < kWays; ++way) hn::StoreU(all[way], Narrow(), bits + i + way * kLanes);
   }
 }
 
@@ -177,26 +189,25 @@ void uniform_line(const Draw& draw, uint32_t row, const uint64_t* ids, int64_t n
   const Range samples{draw.first_sample, draw.first_sample + draw.n_samples};
   for (int64_t block = samples.begin / kBlockSamples; block * kBlockSamples < samples.end;
        ++block) {
-    for (int64_t i = 0; i < n; i += hn::MaxLanes(floats)) {
-      const VectorWords high = philox_vector(draw.key, ids + i, row, block);
-      const VectorWords low = philox_vector(draw.key, ids + i, row, block | kSecondStream);
-      // Both words have the sample's 16 bits in their high half.
-      const auto store = [&](int64_t sample, Bits first, Bits second) HWY_ATTR {
-        if (sample < samples.begin || sample >= samples.end) return;
-        const Bits bits =
-            hn::Or(hn::ShiftLeft<7>(hn::ShiftRight<16>(first)), hn::ShiftRight<25>(second));
-        const auto whole = hn::ConvertTo(floats, hn::BitCast(hn::RebindToSigned<Floats>(), bits));
-        hn::StoreN(hn::MulAdd(whole, hn::Set(floats, 0x1p-23F), hn::Set(floats, 0x1p-24F)), floats,
-                   output + (sample - samples.begin) * draw.n_inner + i, n - i);
-      };
-      const auto store_pair = [&](int within, Bits first, Bits second) HWY_ATTR {
-        store(block * kBlockSamples + within, hn::ShiftLeft<16>(first), hn::ShiftLeft<16>(second));
-        store(block * kBlockSamples + within + 1, first, second);
-      };
-      store_pair(0, high.w0, low.w0);
-      store_pair(2, high.w1, low.w1);
-      store_pair(4, high.w2, low.w2);
-      store_pair(6, high.w3, low.w3);
+    for (int64_t first = 0; first < n; first += kWays * kLanes) {
+      const Ways<VectorWords> high = philox_vector(draw.key, ids + first, row, block);
+      const Ways<VectorWords> low =
+          philox_vector(draw.key, ids + first, row, block | kSecondStream);
+      const Range mine = samples.overlap({block * kBlockSamples, (block + 1) * kBlockSamples});
+      for (int64_t way = 0, i = first; way < kWays && i < n; ++way, i += kLanes) {
+        for (int64_t sample = mine.begin; sample < mine.end; ++sample) {
+          // The sample's 16 bits, in the high half.
+          const auto own = [&](const VectorWords& words) HWY_ATTR {
+            const Bits word = words[sample % kBlockSamples / 2];
+            return sample % 2 == 0 ? hn::ShiftLeft<16>(word) : word;
+          };
+          const Bits bits = hn::Or(hn::ShiftLeft<7>(hn::ShiftRight<16>(own(high[way]))),
+                                   hn::ShiftRight<25>(own(low[way])));
+          const auto whole = hn::ConvertTo(floats, hn::BitCast(hn::RebindToSigned<Floats>(), bits));
+          hn::StoreN(hn::MulAdd(whole, hn::Set(floats, 0x1p-23F), hn::Set(floats, 0x1p-24F)),
+                     floats, output + (sample - samples.begin) * draw.n_inner + i, n - i);
+        }
+      }
     }
   }
   for (int64_t sample = 0; is_normal && sample < draw.n_samples; ++sample)
