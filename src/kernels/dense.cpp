@@ -3,14 +3,14 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "kernels/gemm_vector.h"
+#include "kernels/strips.h"
 #include "kernels/winograd_vector.h"
 
 namespace dropcast {
 namespace {
 
 /// Up to this many weights, a layer stays in cache, and oneDNN's cost for each call would show.
-constexpr int64_t kSmallLayer = 1 << 14;
+constexpr int64_t kSmallLayer = 1 << 17;
 
 /// oneDNN through LibTorch's operators. Its own ReLU is not used: it turns a NaN into 0.
 at::Tensor call_onednn(const char* name, torch::jit::Stack stack) {
@@ -21,16 +21,29 @@ at::Tensor call_onednn(const char* name, torch::jit::Stack stack) {
 c10::IValue no_scalars() { return c10::List<std::optional<at::Scalar>>(); }
 Shape as_list(Pair pair) { return {pair[0], pair[1]}; }
 
-at::Tensor small_linear(const at::Tensor& input, const at::Tensor& right, const at::Tensor& bias) {
+at::Tensor small_linear(const at::Tensor& input, const at::Tensor& strips, const at::Tensor& bias) {
+  constexpr int64_t kRowsAtOnce = 96;
   const at::Tensor left = input.contiguous();
-  TORCH_CHECK(left.size(-1) == right.size(0), "a linear layer's input has the wrong size");
+  const int64_t n_inputs = left.size(-1);
+  const int64_t n_outputs = bias.numel();
+  TORCH_CHECK(n_inputs == strips.size(1), "a linear layer's input has the wrong size");
   Shape shape = left.sizes().vec();
-  shape.back() = bias.numel();
+  shape.back() = n_outputs;
   at::Tensor output = at::empty(shape);
   const at::Tensor added = bias.contiguous();
-  multiply({left.numel() / right.size(0), right.size(0), bias.numel(), left.const_data_ptr<float>(),
-            right.size(0), right.const_data_ptr<float>(), right.size(1), output.data_ptr<float>(),
-            bias.numel(), nullptr, 0, added.const_data_ptr<float>()});
+  const auto multiply_rows = [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; row += kRowsAtOnce) {
+      multiply_strips({.n_rows = std::min(kRowsAtOnce, end - row),
+                       .n_columns = n_outputs,
+                       .left = left.const_data_ptr<float>() + row * n_inputs,
+                       .left_stride = n_inputs,
+                       .output = output.data_ptr<float>() + row * n_outputs,
+                       .output_stride = n_outputs,
+                       .bias = added.const_data_ptr<float>()},
+                      strips);
+    }
+  };
+  at::parallel_for(0, left.numel() / n_inputs, ceil_div(1 << 22, strips.numel()), multiply_rows);
   return output;
 }
 
@@ -111,7 +124,7 @@ at::Tensor run_winograd(const Convolution& c, const at::Tensor& prepared, const 
 }
 
 at::Tensor prepare_linear(const at::Tensor& weight) {
-  if (weight.numel() <= kSmallLayer) return pad_last_axis(weight.t(), 16);
+  if (weight.numel() <= kSmallLayer) return prepare_strips(weight);
   if (!at::hasMKLDNN()) return {};
   return call_onednn("mkldnn::_reorder_linear_weight", {weight.contiguous(), 256});
 }

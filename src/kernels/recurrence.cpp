@@ -2,13 +2,11 @@
 
 #include <ATen/Parallel.h>
 
-#include "kernels/gemm_vector.h"
 #include "kernels/recurrence_vector.h"
+#include "kernels/strips.h"
 
 namespace dropcast {
 namespace {
-
-constexpr int64_t kStrip = 64;
 
 /// Some rows of one step.
 struct StepRows {
@@ -25,13 +23,14 @@ StepRows rows_at(const at::Tensor& sequence, int64_t step, int64_t row) {
 
 void multiply_gates(StepRows left, int64_t n_rows, const at::Tensor& prepared, const float* bias,
                     int64_t n_gates, StepRows output) {
-  const int64_t n_terms = prepared.size(1);
-  const float* weights = prepared.const_data_ptr<float>();
-  for (int64_t column = 0; column < n_gates; column += kStrip) {
-    multiply({n_rows, n_terms, std::min(kStrip, n_gates - column), left.first, left.stride,
-              weights + column * n_terms, kStrip, output.first + column, output.stride, nullptr, 0,
-              bias == nullptr ? nullptr : bias + column});
-  }
+  multiply_strips({.n_rows = n_rows,
+                   .n_columns = n_gates,
+                   .left = left.first,
+                   .left_stride = left.stride,
+                   .output = output.first,
+                   .output_stride = output.stride,
+                   .bias = bias},
+                  prepared);
 }
 
 void run_rows(const Recurrence& layer, const at::Tensor& first_state, Range rows) {
@@ -66,10 +65,6 @@ void run_rows(const Recurrence& layer, const at::Tensor& first_state, Range rows
 }
 
 }  // namespace
-
-at::Tensor prepare_recurrence(const at::Tensor& weight) {
-  return pad_last_axis(weight.t(), kStrip).unflatten(1, {-1, kStrip}).transpose(0, 1).contiguous();
-}
 
 void run_recurrence(const Recurrence& layer) {
   constexpr int64_t kRowsAtOnce = 36;

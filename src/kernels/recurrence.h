@@ -6,9 +6,7 @@
 
 namespace dropcast {
 
-/// A weight of the gates, as [strips, inputs, 64].
-at::Tensor prepare_recurrence(const at::Tensor& weight);
-
+/// Its weights are from `prepare_strips`.
 struct Recurrence {
   /// [steps, rows, n], contiguous along its last axis, like `states`. Without `input_weights` it
   /// is their product already, with the bias.

@@ -3,6 +3,7 @@
 // Otherwise a layer whose weights stay in the cache makes it step by step, and never stores it.
 
 #include "kernels/recurrence.h"
+#include "kernels/strips.h"
 #include "model/edit.h"
 #include "plan/rewrites.h"
 
@@ -84,8 +85,8 @@ class RecurrentLayers {
         {"inputs", "hx", "params", "state_biases", "batch_first", "input_weights", "input_biases"},
         recur);
     static const OpPtr prepare =
-        value_op("prepare_recurrence", {"weight"}, [](const Stack& args, const Node&, const Tile&) {
-          return prepare_recurrence(args[0].toTensor());
+        value_op("prepare_strips", {"weight"}, [](const Stack& args, const Node&, const Tile&) {
+          return prepare_strips(args[0].toTensor());
         });
     Tensors weights;
     Tensors biases;
@@ -103,8 +104,7 @@ class RecurrentLayers {
       weights.push_back(weight_of(graph_, own[0]));
       biases.push_back(bias(2) + of_state);
       const at::Tensor constant = weight_of(graph_, own[1]);
-      const at::Tensor laid_out =
-          prepare_recurrence(constant.defined() ? constant : at::zeros(shape));
+      const at::Tensor laid_out = prepare_strips(constant.defined() ? constant : at::zeros(shape));
       prepared.push_back(constant.defined()
                              ? weight("recurrent weights", laid_out)
                              : graph_.append(node_, prepare, {own[1]}, Type::of(laid_out)));
@@ -140,7 +140,7 @@ class RecurrentLayers {
     const bool is_drawn = !weight_of(graph_, recurrence.arg("params").items[0]).defined();
     if (!is_drawn && weights[0].numel() <= kMostStepwiseWeights) {
       recurrence.arg("input_weights") =
-          weight("input weights", at::stack(collect(weights, prepare_recurrence)));
+          weight("input weights", at::stack(collect(weights, prepare_strips)));
       recurrence.arg("input_biases") = weight("biases", at::stack(biases));
       return;
     }

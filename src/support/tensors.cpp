@@ -49,7 +49,15 @@ Tensors join_rows(const std::vector<Tensors>& pieces) {
   Tensors result;
   for (size_t i = 0; i < pieces.at(0).size(); ++i) {
     const Tensors parts = collect(pieces, [i](const Tensors& piece) { return piece[i]; });
-    result.push_back(parts[0].defined() ? at::cat(parts) : at::Tensor());
+    const at::Tensor& first = parts[0];
+    if (!first.defined()) {
+      result.emplace_back();
+    } else if (first.dim() == 3 && !first.is_contiguous() && first.mT().is_contiguous()) {
+      // ATen keeps the channels last in images and volumes, but not in signals.
+      result.push_back(at::cat(collect(parts, [](const at::Tensor& x) { return x.mT(); })).mT());
+    } else {
+      result.push_back(at::cat(parts));
+    }
   }
   return result;
 }
