@@ -212,8 +212,8 @@ bool fuse_on_cpu(Graph& graph, const Node& node, const AttentionForm& form) {
            own.rows == type.rows;
   };
   const bool has_flags = !form.flags.is_none();
-  if (!form.site || form.site->kind != SiteKind::kElement || !type.rows ||
-      type.rows->axis >= type.rank() - 2 || form.site->stream.layout != type.rows ||
+  if (!form.site || !type.rows || type.rows->axis >= type.rank() - 2 ||
+      form.site->stream.layout != type.rows ||
       !std::ranges::all_of(std::array{form.query, form.key, form.value}, is_like_result) ||
       (has_flags && (!form.bias.is_none() || form.hidden_score != -INFINITY)))
     return false;

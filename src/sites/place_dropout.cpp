@@ -17,8 +17,9 @@ std::optional<SiteKind> dropout_kind(const Node& node) {
 }
 
 /// Attention written out by hand: softmax, dropout, then a product with the values.
+/// `dropcast.export` puts a clone before each dropout.
 bool drops_attention_weights(const Links& links, const Node& node) {
-  const std::initializer_list<std::string_view> casts = {"to",   "_to_copy", "type_as",
+  const std::initializer_list<std::string_view> casts = {"to",   "_to_copy", "type_as", "clone",
                                                          "view", "reshape",  "expand"};
   const Node* before = &node;
   while (const Node* cast = links.producer(before->args[0], casts)) before = cast;
