@@ -86,7 +86,11 @@ void refuse_other_draws(const Graph& graph) {
 Graph place_sites(const Model& model, const SiteChoice& choose) {
   SitePlacer placer(model, choose);
   return rewrite(model.graph, [&](const Node& node, Graph& result) {
-    if (placer.is_bypassed(node)) return replace(result, node, aten_op("alias"), {node.args[0]});
+    if (placer.is_bypassed(node)) {
+      // A result that had memory of its own keeps that, since the model may write to it.
+      const bool is_in_place = node.op->name.ends_with('_');
+      return replace(result, node, aten_op(is_in_place ? "alias" : "clone"), {node.args[0]});
+    }
     for (const auto rule :
          {place_dropout, place_attention, place_recurrent, place_depth, place_draw}) {
       if (rule(placer, node, result)) return true;
