@@ -38,9 +38,8 @@ bool has_node(const c10::ClassType& type, NodeTest test) {
 
 bool is_random(const jit::Node& node) {
   const std::string_view name = node.kind().toUnqualString();
-  return !name.starts_with("rrelu") &&
-         (name.find("dropout") != std::string::npos || name == "lstm" || name == "gru" ||
-          name.starts_with("rnn_") || node.isNondeterministic());
+  return name.find("dropout") != std::string::npos || name == "lstm" || name == "gru" ||
+         name.starts_with("rnn_") || node.isNondeterministic();
 }
 
 /// Its fast path, which only eval mode takes, skips the Dropout modules inside it.
