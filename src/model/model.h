@@ -53,7 +53,7 @@ struct Model {
   bool has_training_rates = false;
   bool is_our_export = false;
   std::vector<KeptModule> kept_in_eval;
-  /// Whether the file says that its module was in eval mode when it was saved.
+  /// Whether the file says that its module, or a traced part of it, was in eval mode.
   bool is_flagged_as_eval = false;
   /// The ops after which, if they were off, the file confuses their result with their input.
   std::set<std::string> tangled_ops;

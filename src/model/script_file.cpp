@@ -95,10 +95,11 @@ class ScriptFile final : public ModelFile {
     Model model = trace_with_dropout(module_, stack, device_);
     if (model.has_training_rates) {
       model.record_evaluation = [this, stack] { return trace_evaluation(module_, stack, device_); };
-      return model;
+      // A script may hold a traced module, which has lost as much as any other trace.
+      if (!model.is_flagged_as_eval) return model;
     }
     model.tangled_ops = kDropoutOps;
-    model.is_flagged_as_eval = !module_.is_training();
+    model.is_flagged_as_eval |= !module_.is_training();
     // A trace keeps its modules' flags, though train() may have set them since.
     const auto was_traced_with = [&](int flag) {
       return std::ranges::any_of(

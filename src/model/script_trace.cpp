@@ -42,6 +42,14 @@ bool is_random(const jit::Node& node) {
          name.starts_with("rnn_") || node.isNondeterministic();
 }
 
+/// Scripted code passes a module's flag to its dropout. A trace has a constant there.
+bool was_traced_in_eval_mode(const jit::Node& node) {
+  const c10::FunctionSchema* schema = node.maybeSchema();
+  const auto position = schema == nullptr ? std::nullopt : schema->argumentIndexWithName("train");
+  const auto flag = position ? jit::toIValue(node.input(*position)) : std::nullopt;
+  return flag && flag->isBool() && !flag->toBool();
+}
+
 /// Its fast path, which only eval mode takes, skips the Dropout modules inside it.
 bool is_fused_layer(const jit::Node& node) {
   return std::string_view(node.kind().toUnqualString()) == "_transformer_encoder_layer_fwd";
@@ -234,6 +242,7 @@ class Tracer {
         name == "Exit") {
       return Stack(node.outputs().size());
     }
+    model_.is_flagged_as_eval |= was_traced_in_eval_mode(node);
     recorder_.call(node, args, scopes_);
     return args;
   }
