@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "model/traits.h"
 #include "sites/site_placer.h"
 #include "support/errors.h"
 
@@ -94,10 +95,35 @@ const Scope* find_module(const Node& node, const std::string& pattern) {
          pattern, some_names(names));
 }
 
-/// Puts a site on the first tensor that each call of the matching modules reads. Where an earlier
-/// pattern has put one there, that gets the new rate.
+/// Marks the values that depend on the input's content, and not only on its sizes.
+std::vector<bool> find_data(const Graph& graph) {
+  std::vector<bool> is_data(graph.n_values());
+  for (const ValueId input : graph.inputs) is_data[input] = true;
+  for (const Node& node : graph.nodes) {
+    if (std::ranges::any_of(content_inputs(node), [&](ValueId value) { return is_data[value]; })) {
+      for (const ValueId output : node.outputs) is_data[output] = true;
+    }
+  }
+  return is_data;
+}
+
+/// The data that the node computes with, or no value. What it casts may be integers, and so may
+/// the later operands of any op but arithmetic.
+Operand first_data_of(const Node& node, const std::vector<bool>& is_data) {
+  if (node.is_any({"to", "_to_copy"}) || (!node.op->handle && !node.site)) return {};
+  const bool is_arithmetic = node.is_any(
+      {"add", "sub", "mul", "div", "cat", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"});
+  for (const ValueId value : content_inputs(node)) {
+    if (is_data[value]) return Operand::of(value);
+    if (!is_arithmetic) break;
+  }
+  return {};
+}
+
+/// Puts a site on the first data that each call of the matching modules computes with. Where an
+/// earlier pattern has put one there, that gets the new rate.
 Graph add_sites(const Graph& graph, const NamedRate& added) {
-  const std::vector<bool> from_input = find_dependents(graph, graph.inputs);
+  const std::vector<bool> is_data = find_data(graph);
   std::map<ValueId, Operand> dropped;
   Scope module;
   bool has_matched = false;
@@ -106,10 +132,9 @@ Graph add_sites(const Graph& graph, const NamedRate& added) {
     if (scope == nullptr || *scope != module) dropped.clear();
     module = scope == nullptr ? Scope() : *scope;
     if (scope == nullptr || node.is("sym_size")) return false;
-    if (dropped.empty() && !node.inputs().empty()) {
-      const Operand value = Operand::of(node.inputs()[0]);
-      if (!from_input[value.value] || node.find_arg("dtype")) return false;
-      if (!node.op->handle && !node.site) return false;
+    if (dropped.empty()) {
+      const Operand value = first_data_of(node, is_data);
+      if (!value.is_value()) return false;
       has_matched = true;
       if (node.site) {
         edited.nodes.push_back(node);
