@@ -280,6 +280,12 @@ class Labeller {
     }
     if (node_.is_any({"tril", "triu"})) return keep_first(rank() - 2);
     if (node_.is_any({"pixel_shuffle", "pixel_unshuffle"})) return keep_first(rank() - 3);
+    // On made-up values these two would look as if they worked element by element.
+    if (node_.is("isin")) return keep_first(rank());
+    if (node_.is("renorm")) {
+      connect(0, axis_of(node_.arg("dim"), rank()), 0);
+      return true;
+    }
     if (node_.is("one_hot")) return keep_first(input_rank());
     if (node_.is("unfold") && input_rank() > 0)
       return keep_first(input_rank()) && act_on(axis_of(node_.arg("dimension"), input_rank()));

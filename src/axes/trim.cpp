@@ -133,7 +133,8 @@ class Trimmer {
     const bool has_length =
         std::ranges::any_of(inputs, [&](ValueId value) { return !known_[value].lengths.empty(); });
     // A layer's weights are no masks, and would take long to read.
-    const bool is_layer = node.find_arg("weight") || node.find_arg("params");
+    const bool is_layer = family_of(node) != Family::kPointwise &&
+                          (node.find_arg("weight") || node.find_arg("params"));
     const Bounds all =
         combine(node, is_layer ? std::vector{known_[inputs[0]].all}
                                : collect(inputs, [&](ValueId value) { return bounds_of(value); }));
