@@ -18,11 +18,13 @@ namespace dropcast {
 namespace {
 
 size_t find_output(const Model& model, const std::string& name) {
-  size_t position = std::ranges::find(model.output_names, name) - model.output_names.begin();
-  if (name.size() == 1 && position == model.output_names.size()) position = name[0] - '0';
-  if (position >= model.output_names.size())
-    refuse("the model has no output {}. It has: {}", name, fmt::join(model.output_names, ", "));
-  return position;
+  const std::vector<std::string>& names = model.output_names;
+  if (const auto found = std::ranges::find(names, name); found != names.end())
+    return found - names.begin();
+  for (size_t position = 0; position < names.size(); ++position) {
+    if (name == std::to_string(position)) return position;
+  }
+  refuse("the model has no output {}. It has: {}", name, fmt::join(names, ", "));
 }
 
 Model keep_outputs(const Model& model, const std::string& list) {
