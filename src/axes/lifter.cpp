@@ -62,12 +62,7 @@ Lifter::Lifter(const Graph& graph, int64_t n_rows, const SiteShapes& other_batch
 }
 
 Type Lifter::lifted_type(ValueId value, Layout layout) const {
-  Type type = source_.types[value];
-  // A single row's number has no axis to hold them.
-  if (type.shape.empty()) type.shape = {n_rows_};
-  type.shape[layout.axis] /= n_rows_;
-  type.rows = layout;
-  return type;
+  return source_.types[value].for_one_of(n_rows_, layout);
 }
 
 at::Tensor Lifter::common_part(const at::Tensor& constant, Layout layout) const {
@@ -153,7 +148,8 @@ Verdict::Kind Lifter::lift_without_rows(const Node& node) {
   const auto signature = signature_of(source_, node);
   std::optional<Layout> rows;
   if (signature) {
-    const auto& options = options_[position_] = list_options(node, *signature);
+    const std::vector<std::optional<Layout>> options = list_options(node, *signature);
+    options_[position_] = options;
     if (options.empty()) return Verdict::kUnknown;
     rows = choices_.contains(position_) ? choices_.at(position_) : options[0];
   }
@@ -302,7 +298,8 @@ Verdict::Kind Lifter::lift_by_row(const Node& node) {
     return Verdict::kUnknown;
   const std::vector<Operand> results = append_by_row(graph_, source_, node);
   for (size_t i = 0; i < results.size(); ++i) {
-    const Type& type = graph_.types[node.outputs[i]] = lifted_type(node.outputs[i], {});
+    const Type type = lifted_type(node.outputs[i], {});
+    graph_.types[node.outputs[i]] = type;
     graph_.nodes.push_back(
         node.derive(aten_op("reshape"), {results[i], sizes_of(type)}, {node.outputs[i]}));
   }

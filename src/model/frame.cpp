@@ -36,6 +36,25 @@ void call_op(const Node& node, Stack& stack, const Tile& tile) {
   node.op->call(stack, node, tile);
 }
 
+/// Gives one result for each of the node's outputs.
+Stack call_node(const Node& node, Stack arguments, const Tile& tile) {
+  try {
+    call_op(node, arguments, tile);
+  } catch (const c10::Error& error) {
+    if (is_out_of_memory(error)) {
+      C10_THROW_ERROR(OutOfMemoryError,
+                      fmt::format("out of memory in {}: {}", node.label(), error.msg()));
+    }
+    refuse("the model fails at {}: {}", node.label(), error.msg());
+  }
+  Stack results = flatten_lists(std::move(arguments));
+  if (results.size() != node.outputs.size()) {
+    refuse("{} gives {} results where the model expects {}", node.label(), results.size(),
+           node.outputs.size());
+  }
+  return results;
+}
+
 }  // namespace
 
 Lifetimes find_lifetimes(const Graph& graph) {
@@ -72,15 +91,10 @@ c10::IValue Frame::evaluate(const Operand& operand) const {
   return list;
 }
 
-Stack Frame::arguments(const Node& node) const {
+void Frame::step(const Node& node, const std::vector<ValueId>& last_uses) {
   Stack stack;
   stack.reserve(node.args.size());
   for (const Operand& operand : node.args) stack.push_back(evaluate(operand));
-  return stack;
-}
-
-void Frame::step(const Node& node, const std::vector<ValueId>& last_uses) {
-  Stack stack = arguments(node);
   release(last_uses);
   stack = call_node(node, std::move(stack), tile_);
   for (size_t i = 0; i < node.outputs.size(); ++i) values_[node.outputs[i]] = std::move(stack[i]);
@@ -88,24 +102,6 @@ void Frame::step(const Node& node, const std::vector<ValueId>& last_uses) {
 
 void Frame::release(const std::vector<ValueId>& values) {
   for (const ValueId value : values) values_[value] = c10::IValue();
-}
-
-Stack call_node(const Node& node, Stack arguments, const Tile& tile) {
-  try {
-    call_op(node, arguments, tile);
-  } catch (const c10::Error& error) {
-    if (is_out_of_memory(error)) {
-      C10_THROW_ERROR(OutOfMemoryError,
-                      fmt::format("out of memory in {}: {}", node.label(), error.msg()));
-    }
-    refuse("the model fails at {}: {}", node.label(), error.msg());
-  }
-  Stack results = flatten_lists(std::move(arguments));
-  if (results.size() != node.outputs.size()) {
-    refuse("{} gives {} results where the model expects {}", node.label(), results.size(),
-           node.outputs.size());
-  }
-  return results;
 }
 
 Program::Program(Graph graph) : graph_(std::move(graph)), lifetimes_(find_lifetimes(graph_)) {}

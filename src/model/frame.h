@@ -17,10 +17,9 @@ class Frame {
 
   c10::IValue& operator[](ValueId value) { return values_.at(value); }
   const c10::IValue& operator[](ValueId value) const { return values_.at(value); }
-  const Tile& tile() const { return tile_; }
 
-  Stack arguments(const Node& node) const;
   /// Runs the node. The `last_uses` are let go first, so that an op may reuse their memory.
+  /// Errors name the node.
   void step(const Node& node, const std::vector<ValueId>& last_uses = {});
   void release(const std::vector<ValueId>& values);
 
@@ -30,9 +29,6 @@ class Frame {
   std::vector<c10::IValue> values_;
   Tile tile_;
 };
-
-/// Calls the node's op and returns one result per output. Errors name the node.
-Stack call_node(const Node& node, Stack arguments, const Tile& tile);
 
 /// A graph that is ready to run, from any number of threads at once.
 class Program {

@@ -28,9 +28,6 @@ struct InputSpec {
   std::optional<std::vector<AxisSpec>> row_axes;  ///< The axes after the first.
   bool is_optional = false;
 
-  bool has_dynamic_length() const {
-    return row_axes && !row_axes->empty() && !row_axes->front().is_fixed();
-  }
   /// The row's shape for messages, with -1 for a dynamic axis.
   Shape row_shape() const;
 };

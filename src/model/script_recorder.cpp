@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <set>
 
-#include "model/frame.h"
 #include "model/model.h"
 #include "support/errors.h"
 
@@ -111,11 +110,12 @@ void ScriptRecorder::record(Node node, Stack& stack) {
       (handle && handle->hasTag(at::Tag::nondeterministic_seeded)) ||
       std::ranges::any_of(stack, [&](const auto& value) { return is_on_data(value); });
   // Whatever shares memory with a tensor that data is written to now depends on the data too.
-  for (auto& [address, known] : known_) {
-    if (!writes || !on_data || known.on_data || !stack[0].isTensor()) continue;
-    const auto tensor = known.tensor.lock();
-    known.on_data = tensor && tensor->has_storage() &&
-                    tensor->storage().is_alias_of(stack[0].toTensor().storage());
+  if (writes && on_data && stack[0].isTensor()) {
+    for (auto& [address, known] : known_) {
+      const auto tensor = known.tensor.lock();
+      known.on_data |= tensor && tensor->has_storage() &&
+                       tensor->storage().is_alias_of(stack[0].toTensor().storage());
+    }
   }
   // The run must leave the weights as they are. Planning refuses the write, or drops it.
   const bool writes_weight = writes && graph_.weights.contains(node.args[0].value);

@@ -48,6 +48,15 @@ struct Type {
     if (sizes[rows->axis] == 1) sizes.erase(sizes.begin() + rows->axis);
     return sizes;
   }
+  /// The type in a batch of one, given this one for `n_rows` rows that lie in `layout`.
+  Type for_one_of(int64_t n_rows, Layout layout) const {
+    Type type = *this;
+    // A single row's number has no axis to hold them.
+    if (type.shape.empty()) type.shape = {n_rows};
+    type.shape[layout.axis] /= n_rows;
+    type.rows = layout;
+    return type;
+  }
   /// The shape in a batch of `n_rows`.
   Shape shape_for(int64_t n_rows) const {
     Shape sizes = shape;

@@ -72,13 +72,6 @@ std::string first_difference(const Graph& given_a, const Graph& given_b) {
       shape_text(graph.types[graph.outputs[output]].shape), reading.n_rows());
 }
 
-Type one_row(Type type, int64_t n_rows, Layout layout) {
-  if (type.shape.empty()) type.shape = {n_rows};
-  type.shape[layout.axis] /= n_rows;
-  type.rows = layout;
-  return type;
-}
-
 /// With any doubt, each row is to run alone.
 Analysis conclude(const Finding& found) {
   const Reading& reading = found.reading;
@@ -100,14 +93,14 @@ Analysis conclude(const Finding& found) {
     const std::optional<Layout>& rows = found.lifted.outputs[i];
     if (!rows) refuse_output(reading, i);
     const Type& type = outputs.emplace_back(
-        one_row(canonical.types[canonical.outputs[i]], reading.n_rows(), *rows));
+        canonical.types[canonical.outputs[i]].for_one_of(reading.n_rows(), *rows));
     const std::string& name = reading.output_names[i];
     const bool is_added = name == kSeenOutput || name == kAugmentedOutput;
     (is_added ? analysis.added_outputs : analysis.outputs)
         .push_back({name, type.row_shape(), type.dtype});
   }
   const auto inputs = collect(canonical.inputs, [&](ValueId input) {
-    return one_row(canonical.types[input], reading.n_rows(), {});
+    return canonical.types[input].for_one_of(reading.n_rows(), {});
   });
   analysis.reference = make_reference(bind_sites(reading.plain, table), reading.n_rows(),
                                       !found.doubt.empty(), inputs, outputs);

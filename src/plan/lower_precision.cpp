@@ -118,7 +118,8 @@ class Narrower {
                                                        weight.to(dtype_))
                                           : append_cast_to(origin, value, dtype_);
     watched_.insert(twin.value);
-    return twins_[value.value] = twin;
+    twins_[value.value] = twin;
+    return twin;
   }
 
   /// Any other product passes an overflow on to the next cast. cuDNN's ReLU would hide it.
@@ -205,8 +206,8 @@ class Narrower {
   std::vector<bool> is_wanted_;  ///< In 16 bits, by a product.
   Graph result_;
   std::map<ValueId, Operand> twins_;  ///< In 16 bits.
-  std::map<ValueId, Operand>
-      widened_;                ///< For a value that is kept in 16 bits, what stands for it.
+  /// For a value that is kept in 16 bits, what stands for it.
+  std::map<ValueId, Operand> widened_;
   std::set<ValueId> watched_;  ///< The twins whose overflow has been noted by now.
 };
 

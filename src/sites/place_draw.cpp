@@ -6,7 +6,6 @@
 
 #include "random/counts.h"
 #include "sites/site_placer.h"
-#include "support/errors.h"
 
 namespace dropcast {
 namespace {
