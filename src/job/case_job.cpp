@@ -5,94 +5,30 @@
 
 #include "job/agreement.h"
 #include "job/case_recorder.h"
-#include "job/compiler.h"
-#include "job/summary.h"
+#include "job/job_base.h"
 
 namespace dropcast {
 namespace {
 
-class CaseJob {
+class CaseJob final : public JobBase {
  public:
-  CaseJob(Cluster& cluster, const Settings& settings, const Grid& grid, const Caller& caller)
-      : cluster_(cluster),
-        world_(cluster.world()),
-        settings_(settings),
-        grid_(grid),
-        caller_(caller),
-        console_(caller.console) {
-    console_.is_quiet = settings.quiet || !world_.is_root();
-  }
-
-  bool run() {
-    const Stopwatch start_up;
-    if (!open()) {
-      console_.say(fmt::format("{} already holds the finished results", settings_.out.string()));
-      return true;
-    }
-    times_.start_up_s = start_up.seconds();
-    const Stopwatch steps;
-    const Outcome outcome = sample_until_trusted();
-    world_.on_root([&] {
-      recorder_->flush();
-      const bool has_rows = recorder_->n_done() > 0 && !caller_.is_scratch;
-      if (outcome.bad_row.empty() || has_rows) save();
-      if (outcome.bad_row.empty()) return;
-      refuse("{}{}", outcome.bad_row,
-             has_rows ? ". The cases before it are saved: mend it, and give --resume" : "");
-    });
-    times_.steps_s = steps.seconds();
-    if (outcome.is_complete) publish();
-    if (!outcome.is_complete)
-      console_.say("stopped on request. Run it again with --resume to continue");
-    return outcome.is_complete;
-  }
+  using JobBase::JobBase;
 
  private:
-  const Inputs& inputs() const {
-    return feed_->dataset->main();
-  }  // NOLINT(bugprone-unchecked-optional-access)
+  const Inputs& inputs() const { return feed_->dataset->main(); }
   int64_t n_cases() const { return feed_->sets[0].n_rows; }
   bool scores_plain_pass() const { return feed_->sets[0].has_labels && model_->has_plain_pass(); }
-  void save() {
-    if (!caller_.is_scratch) recorder_->save(model_->checkpoint(), progress_);
-  }
 
-  /// Returns false if there is nothing left to do.
-  bool open() {
-    world_.together([&] {
-      use_precision(settings_.precision, cluster_.placement().gpu);
-      if (world_.is_root()) folder_ = std::make_unique<Folder>(settings_);
-    });
-    files_ = open_members(cluster_, settings_, grid_, caller_);
-    feed_ = std::make_unique<Feed>(world_, cluster_.row_group(grid_), settings_, caller_,
-                                   files_.begin()->second.file.get());
+  void analyse(MemberFiles files) override {
+    files_ = std::move(files);
     world_.on_root([&] { case_ = std::make_unique<Case>(Case::read(inputs(), 0, settings_)); });
     for_case([&] { analyse_for(share_shapes()); });
-    feed_->prepare(world_, settings_, compiler_->task());
-    world_.on_root([&] {
-      identity_ =
-          std::make_unique<Identity>(settings_, *feed_, compiler_->facts(), caller_.is_scratch);
-      previous_ = folder_->previous();
-      if (!previous_.is_null()) identity_->check_resumable(*folder_);
-    });
-    previous_ = broadcast_json(world_, previous_);
-    if (previous_.contains("files")) return false;
-    resumed_from_ = previous_.is_null() ? 0 : previous_.at("rows_done").get<int64_t>();
-    use(compiler_->compile(previous_, resumed_from_));
-    if (compiler_->has_stepped_back()) forget_earlier_run();
-    world_.on_root([&] {
-      for (const std::string& line : opening_lines(*model_, n_cases(), resumed_from_))
-        console_.say(line);
-      recorder_ =
-          std::make_unique<CaseRecorder>(*folder_, *identity_, settings_, inputs(), *case_,
-                                         sweeper_->pixels(), resumed_from_, console_, notes_.times);
-    });
-    return true;
   }
 
-  void forget_earlier_run() {
-    resumed_from_ = 0;
-    previous_ = {};
+  void open_recorder() override {
+    recorder_ =
+        std::make_unique<CaseRecorder>(*folder_, *identity_, settings_, inputs(), *case_,
+                                       sweeper_->pixels(), resumed_from_, console_, notes_.times);
   }
 
   /// Collective, like `work`. A refusal then names the case in hand.
@@ -132,7 +68,7 @@ class CaseJob {
     compiler_ = std::make_unique<Compiler>(cluster_, settings_, grid_, files_, *feed_, console_);
   }
 
-  void use(Compiler::Result model) {
+  void use(Compiler::Result model) override {
     sweeper_.reset();
     model_ = std::move(model);
     world_.together([&] {
@@ -140,7 +76,7 @@ class CaseJob {
     });
   }
 
-  Outcome sample_until_trusted() {
+  Outcome sample_until_trusted() override {
     for (int64_t first = resumed_from_;; first = 0) {
       Outcome outcome = sample_cases(first);
       sweeper_.reset();
@@ -151,8 +87,9 @@ class CaseJob {
       notes_.audited = {};
       progress_ = {};
       rounding_.merge(model_->rounding);
-      use(std::exchange(is_distrusted_, false) ? std::move(model_)
-                                               : compiler_->step_back(outcome.mismatch));
+      // A fault that planning has found is gone from the model already.
+      use(is_distrusted_ ? std::move(model_) : compiler_->step_back(outcome.mismatch));
+      is_distrusted_ = false;
       world_.on_root([&] {
         recorder_->start_again();
         save();
@@ -183,7 +120,9 @@ class CaseJob {
       }
       if (!outcome.is_complete) break;
       world_.on_root([&] {
-        recorder_->write(std::move(*std::exchange(case_, {})), std::exchange(progress_, {}).sums);
+        recorder_->write(std::move(*case_), std::move(progress_.sums));
+        case_.reset();
+        progress_ = {};
         if (recorder_->is_time_to_save()) save();
       });
     }
@@ -285,44 +224,30 @@ class CaseJob {
     return {true};
   }
 
-  void publish() {
-    const Json ranks = describe_ranks(*model_, notes_);
-    rounding_.merge(model_->rounding);
-    world_.on_root([&] {
-      const StoredRows rows{{recorder_->store(), ""},
-                            std::bind_front(&CaseRecorder::keeps, recorder_.get()),
-                            n_cases()};
-      publish_results(
-          {*model_, *feed_, *identity_, rows, {}, ranks, rounding_, times_, resumed_from_},
-          *folder_, console_, caller_.is_scratch);
-    });
+  int64_t finish_writing() override {
+    recorder_->flush();
+    return recorder_->n_done();
   }
 
-  Cluster& cluster_;
-  const World& world_;
-  const Settings& settings_;
-  Grid grid_;
-  const Caller& caller_;
-  Console console_;
-  RunTimes times_;
-  Notes notes_;
-  Rounding rounding_;
-  MemberFiles files_;
-  std::unique_ptr<Feed> feed_;
-  Json previous_;  ///< The checkpoint that is resumed, or null.
-  int64_t resumed_from_ = 0;
+  void save() override {
+    if (can_be_resumed()) recorder_->save(model_->checkpoint(), progress_);
+  }
+
+  StoredRows stored_rows() const override {
+    return {{recorder_->store(), ""},
+            std::bind_front(&CaseRecorder::keeps, recorder_.get()),
+            n_cases()};
+  }
+
+  MemberFiles files_;       ///< Kept for windows of another shape.
   bool has_begun_ = false;  ///< Until then, the first case is in hand.
-  // For windows of one shape.
+  // For windows of one shape, like the compiler and the model.
   Shape window_;
   int64_t n_windows_ = 0;
-  std::unique_ptr<Compiler> compiler_;
-  Compiler::Result model_;
   std::unique_ptr<Sweeper> sweeper_;
   /// Planning for a new shape has found a fault, so the cases before it can't be trusted.
   bool is_distrusted_ = false;
   // On rank 0, but for `CaseProgress::is_done`.
-  std::unique_ptr<Folder> folder_;
-  std::unique_ptr<Identity> identity_;
   std::unique_ptr<CaseRecorder> recorder_;
   std::unique_ptr<Case> case_;
   CaseProgress progress_;
@@ -330,8 +255,8 @@ class CaseJob {
 
 }  // namespace
 
-bool run_cases(Cluster& cluster, const Settings& settings, const Grid& grid, const Caller& caller) {
-  return CaseJob(cluster, settings, grid, caller).run();
+bool run_cases(Cluster& cluster, const Settings& settings, const Caller& caller) {
+  return CaseJob(cluster, settings, caller).run();
 }
 
 }  // namespace dropcast

@@ -5,6 +5,6 @@
 namespace dropcast {
 
 /// As `run_job`, for settings that ask for cases.
-bool run_cases(Cluster& cluster, const Settings& settings, const Grid& grid, const Caller& caller);
+bool run_cases(Cluster& cluster, const Settings& settings, const Caller& caller);
 
 }  // namespace dropcast
