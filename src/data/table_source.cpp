@@ -28,7 +28,10 @@ class Table final : public Source {
       id_column_ = 0;
     }
     choose_columns(location.key, request);
-    for (const std::string& name : request.class_names) classes_.emplace(name, classes_.size());
+    for (const std::string& name : request.class_names) {
+      const auto [named, is_new] = classes_.emplace(name, n_classes_++);
+      if (!is_new) named->second = kSeveralClasses;
+    }
     index_rows();
     if (columns_.size() == 1) numbers_are_names_ = finds_numbers_as_names();
   }
@@ -70,6 +73,8 @@ class Table final : public Source {
 
  private:
   static constexpr int64_t kIndexBytes = 1 << 16;
+  /// For a name that repeats, as ImageNet's "crane" does.
+  static constexpr int kSeveralClasses = -1;
 
   std::string path() const { return file_->path().string(); }
 
@@ -159,7 +164,7 @@ class Table final : public Source {
       const auto named = classes_.find(cell_text(cell));
       const double number = outline_.dialect.number(cell).value_or(-1);
       fits_names &= named != classes_.end();
-      fits_numbers &= number >= 0 && number < static_cast<double>(classes_.size());
+      fits_numbers &= number >= 0 && number < n_classes_;
       differs |= named != classes_.end() && is_other_number(*named);
     });
     if (differs && fits_names == fits_numbers) {
@@ -193,8 +198,11 @@ class Table final : public Source {
   double to_number(std::string_view cell, int64_t line, size_t column) const {
     if (!classes_.empty()) {
       if (const auto named = classes_.find(cell_text(cell));
-          named != classes_.end() && (numbers_are_names_ || !outline_.dialect.number(cell)))
-        return named->second;
+          named != classes_.end() && (numbers_are_names_ || !outline_.dialect.number(cell))) {
+        if (named->second != kSeveralClasses) return named->second;
+        refuse("line {} of {} has the label {:?}, which names several classes. Give its number",
+               line, path(), cell);
+      }
     }
     if (const auto number = outline_.dialect.number(cell)) return *number;
     const std::string& name = outline_.names[column];
@@ -211,6 +219,7 @@ class Table final : public Source {
   std::optional<size_t> id_column_;
   std::vector<size_t> columns_;
   std::map<std::string, int> classes_;
+  int n_classes_ = 0;
   bool numbers_are_names_ = false;
   std::map<int64_t, TextPosition> starts_;  ///< Of some rows, to begin reading from.
   Shape shape_;
