@@ -59,6 +59,17 @@ void Dataset::check_labels(LabelCheck check) {
   }
 }
 
+void Dataset::check_class_folders(int64_t n_classes) const {
+  for (const Inputs& set : sets_) {
+    const std::vector<std::string> folders = set.class_names();
+    if (folders.empty() || std::ssize(folders) >= n_classes) continue;
+    refuse(
+        "the labels come from {} class folders ({}), and the model has {} classes. Add an empty "
+        "folder for each that is missing, or give --class-names that include the folders' names",
+        folders.size(), some_names(folders), n_classes);
+  }
+}
+
 at::Tensor Dataset::read_labels(const Inputs& set, const at::Tensor& row_ids) const {
   if (set.labels() != nullptr && row_ids.numel() > 0)
     return check_(set.labels()->gather(row_ids), row_ids).contiguous();

@@ -46,6 +46,8 @@ class Dataset {
   /// checked as they come. From then on, batches have labels if any set has: zeros for a set
   /// without.
   void check_labels(LabelCheck check);
+  /// Refuses labels from fewer folders than that, since a missing one would shift those after it.
+  void check_class_folders(int64_t n_classes) const;
   /// From then on, a row whose first input is not from 0 to 1 is refused, naming `needer`.
   void require_unit_range(std::string needer) { range_needer_ = std::move(needer); }
   /// Thread-safe, and as `Inputs::read`.

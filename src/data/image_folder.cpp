@@ -72,6 +72,19 @@ Listing list_images(const fs::path& root) {
   return listing.names.empty() ? Listing{root, {loose.begin(), loose.end()}, {}, {}} : listing;
 }
 
+/// Each image's class: its folder's place among `class_names` if they name every folder, and else
+/// among the folders.
+std::unique_ptr<Source> labels_of(const Listing& listing,
+                                  const std::vector<std::string>& class_names) {
+  Shape numbers;
+  for (const std::string& folder : listing.classes) {
+    if (std::ranges::count(class_names, folder) != 1)
+      return wrap_tensor(at::tensor(listing.labels), listing.classes);
+    numbers.push_back(std::ranges::find(class_names, folder) - class_names.begin());
+  }
+  return wrap_tensor(pick_rows(at::tensor(numbers), at::tensor(listing.labels)));
+}
+
 /// PIL adds up the step, and its rounding decides where a centre lies on the edge of two pixels.
 at::Tensor nearest_pixels(int64_t n_from, int64_t n_to) {
   const double step = static_cast<double>(n_from) / static_cast<double>(n_to);
@@ -94,7 +107,6 @@ class Images final : public FileRows {
 
   const Shape& shape() const override { return shape_; }
   at::ScalarType dtype() const override { return is_mask_ ? at::kByte : at::kFloat; }
-  std::vector<std::string> class_names() const override { return listing_.classes; }
 
   at::Tensor read(Range rows) const override {
     at::Tensor batch = at::empty(with_rows(rows.size(), row_shape()), dtype());
@@ -223,7 +235,7 @@ std::unique_ptr<Source> open_image_folder(const Location& location, const ReadRe
     return std::make_unique<Images>(std::move(listing), request);
   if (listing.classes.empty())
     refuse("{} gives no labels: it needs a subfolder for each class", location.path.string());
-  return wrap_tensor(at::tensor(listing.labels));
+  return labels_of(listing, request.class_names);
 }
 
 }  // namespace dropcast

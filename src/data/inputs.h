@@ -72,7 +72,10 @@ class Inputs {
   const Source* labels() const { return labels_.get(); }
   /// What the user calls the rows with these ids. Empty if they have no names.
   std::vector<std::string> row_names(const at::Tensor& ids) const;
-  std::vector<std::string> class_names() const { return columns_.front().source->class_names(); }
+  /// As the labels have them.
+  std::vector<std::string> class_names() const {
+    return labels_ ? labels_->class_names() : std::vector<std::string>();
+  }
   /// Whether reading is work for the CPU, as for images and text.
   bool needs_decoding() const {
     return columns_[0].source->is_images() || columns_[0].source->is_flat();

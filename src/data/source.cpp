@@ -24,11 +24,14 @@ std::unique_ptr<Source> open_any(const Location& location, const ReadRequest& re
 
 class TensorSource final : public Source {
  public:
-  explicit TensorSource(const at::Tensor& tensor)
-      : tensor_(tensor.detach()), shape_(tensor.sizes().vec()) {}
+  TensorSource(const at::Tensor& tensor, std::vector<std::string> class_names)
+      : tensor_(tensor.detach()),
+        shape_(tensor.sizes().vec()),
+        class_names_(std::move(class_names)) {}
 
   const Shape& shape() const override { return shape_; }
   at::ScalarType dtype() const override { return tensor_.scalar_type(); }
+  std::vector<std::string> class_names() const override { return class_names_; }
   at::Tensor read(Range rows) const override {
     return take_rows(tensor_, rows).cpu().clone(at::MemoryFormat::Contiguous);
   }
@@ -41,6 +44,7 @@ class TensorSource final : public Source {
  private:
   at::Tensor tensor_;
   Shape shape_;
+  std::vector<std::string> class_names_;
 };
 
 }  // namespace
@@ -104,10 +108,11 @@ std::unique_ptr<Source> open_source(const std::filesystem::path& location,
   return source;
 }
 
-std::unique_ptr<Source> wrap_tensor(const at::Tensor& tensor) {
+std::unique_ptr<Source> wrap_tensor(const at::Tensor& tensor,
+                                    std::vector<std::string> class_names) {
   if (tensor.dim() == 0 || tensor.numel() == 0)
     refuse("a tensor of shape {} has no rows", shape_text(tensor.sizes()));
-  return std::make_unique<TensorSource>(tensor);
+  return std::make_unique<TensorSource>(tensor, std::move(class_names));
 }
 
 }  // namespace dropcast

@@ -46,6 +46,7 @@ class Source {
   virtual std::vector<FilePtr> files() const { return {}; }
   /// What the user calls these rows, if the source knows: file names, or a table's ids.
   virtual std::vector<std::string> row_names(Range /*rows*/) const { return {}; }
+  /// For labels that are the places of folders in sorted order: the names of those.
   virtual std::vector<std::string> class_names() const { return {}; }
   /// A table's row is a list of numbers, which takes any shape with as many.
   virtual bool is_flat() const { return false; }
@@ -91,7 +92,7 @@ struct ReadRequest {
   std::string likely_key;
   /// The table's columns that are taken by the labels, so are no features.
   std::string taken_columns;
-  std::vector<std::string> class_names;  ///< A label in a table may be one of these.
+  std::vector<std::string> class_names;  ///< A label in a table, or a folder, may have one.
   int64_t n_channels = 0;                ///< That the model takes, if it says.
   bool has_pixel_labels = false;         ///< A folder of labels holds masks, not classes.
   std::vector<std::string> image_names;  ///< Those that the masks belong to, if they have names.
@@ -106,6 +107,7 @@ std::string choose_key(const std::vector<std::string>& keys, const Location& loc
                        const ReadRequest& request);
 
 /// For a tensor that the caller holds.
-std::unique_ptr<Source> wrap_tensor(const at::Tensor& tensor);
+std::unique_ptr<Source> wrap_tensor(const at::Tensor& tensor,
+                                    std::vector<std::string> class_names = {});
 
 }  // namespace dropcast

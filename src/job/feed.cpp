@@ -50,14 +50,14 @@ void Feed::prepare(const World& world, const Settings& settings, const Task& tas
     if (!dataset) return;
     names.classes = read_class_names(settings.task);
     names.rows = std::bind_front(&Inputs::row_names, &dataset->main());
-    // An input's folders are its classes only if they are its labels too.
-    if (names.classes.empty() && std::filesystem::is_directory(settings.data.labels))
-      names.classes = dataset->main().class_names();
+    if (names.classes.empty()) names.classes = dataset->main().class_names();
     if (settings.cases.are_cases) return;
     if (const Source* targets = dataset->main().targets())
       for_each_chunk(*targets,
                      [&](Range rows) { task.check_targets(targets->read(rows), rows.begin); });
     task.check_rows(dataset->main().n_rows());
+    if (task.has_one_label())
+      dataset->check_class_folders(c10::multiply_integers(task.samples()[0].second));
     dataset->check_labels(std::bind_front(&Task::check_labels, &task));
     for (const std::string& spec : settings.augment.transforms) {
       if (Transform(spec).needs_unit_range()) dataset->require_unit_range("--augment " + spec);
