@@ -90,6 +90,36 @@ Sample find_separator(const File& file) {
   return named == fitting.end() || is_cut ? fitting[0] : *named;
 }
 
+/// Whether the commas lie inside the numbers of a single column, as in 1,5 or 250,000. Under a
+/// single name they may as well follow R's row names, so there the decimal sign must be given.
+bool is_one_column(const File& file, const Sample& sample, const std::string& decimal) {
+  const auto rows = std::span(sample.lines).subspan(1);
+  const auto has_comma = [](const SampleLine& line) {
+    return line.text.find(',') != std::string::npos;
+  };
+  const auto is_one_number = [&](const SampleLine& line) {
+    if (decimal == "auto") return is_number(line.text);
+    return Dialect{';', decimal == "comma", true}.number(line.text).has_value();
+  };
+  const auto first_cut = std::ranges::find_if(rows, has_comma);
+  if (first_cut == rows.end() || !std::ranges::all_of(rows, is_one_number)) return false;
+  if (sample.dialect.split(sample.lines[0].text).size() > 1)
+    return decimal == "comma" && is_one_number(sample.lines[0]);
+  if (decimal != "auto") return true;
+  refuse(
+      "line {} of {} has {}, which could be one number or two cells. Name the decimal sign with "
+      "--decimal point or --decimal comma",
+      first_cut->position.line, file.path().string(), first_cut->text.substr(0, 40));
+}
+
+/// Whether the cell that the rows have beyond the header's is an empty one at their end, and not a
+/// row name at their start, which R quotes.
+bool ends_with_separator(const Dialect& dialect, std::span<const SampleLine> rows) {
+  return std::ranges::all_of(rows, [&](const SampleLine& row) {
+    return dialect.split(row.text).back().empty() && !row.text.starts_with('"');
+  });
+}
+
 /// Reads on until a number shows the sign, as 0.5 or 12,25 does and 250,000 does not.
 bool finds_decimal_comma(const File& file, const TableOutline& outline) {
   bool has_comma = false;
@@ -221,7 +251,8 @@ bool is_header(const File& file, const Dialect& dialect, std::span<const SampleL
 
 TableOutline read_table_outline(const File& file, const ReadSettings& settings) {
   const std::string& header = settings.header;
-  const Sample found = find_separator(file);
+  Sample found = find_separator(file);
+  if (is_one_column(file, found, settings.decimal)) found = take_sample(file, ';');
   const auto& [dialect, sample, comment] = found;
   TableOutline outline{dialect, {}, {}, false, {}};
   const CellViews typical = found.typical();
@@ -245,10 +276,14 @@ TableOutline read_table_outline(const File& file, const ReadSettings& settings) 
   }
   outline.first_row = sample[first + n_header_lines].position;
   const CellViews names = has_header ? top : dialect.split(comment);
-  if (has_header && names.size() < typical.size()) outline.names.emplace_back();
-  for (size_t i = 0; outline.names.size() < typical.size(); ++i) {
-    const bool is_named = has_header || (!comment.empty() && names.size() == typical.size());
-    outline.names.push_back(is_named ? cell_text(names[i]) : std::to_string(i));
+  if (has_header || (!comment.empty() && names.size() == typical.size())) {
+    outline.names = collect(names, cell_text);
+  } else {
+    for (size_t i = 0; i < typical.size(); ++i) outline.names.push_back(std::to_string(i));
+  }
+  if (outline.names.size() < typical.size()) {
+    const bool is_last = ends_with_separator(dialect, std::span(sample).subspan(first + 1));
+    outline.names.emplace(is_last ? outline.names.end() : outline.names.begin());
   }
   outline.has_index =
       typical.size() > 1 && (outline.names[0].empty() || outline.names[0] == "Unnamed: 0");

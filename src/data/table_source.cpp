@@ -104,6 +104,7 @@ class Table final : public Source {
           std::ranges::count(outline_.names, item) > 0 ? std::string::npos : item.find("..");
       const size_t first = find_column(boost::trim_copy(item.substr(0, dots)));
       const size_t last = dots == std::string::npos ? first : find_column(item.substr(dots + 2));
+      if (last < first) refuse("the span {} runs backwards in {}", item, path());
       for (size_t column = first; column <= last; ++column) columns.push_back(column);
     }
     return columns;
@@ -232,8 +233,7 @@ std::unique_ptr<Source> open_table(const FilePtr& file, const Location& location
   if (file->text_at(0, 4096).find('\0') != std::string::npos) {
     refuse(
         "the {} file {} is in no format that dropcast reads: .npy, .npz, .safetensors, torch.save, "
-        "HDF5, JPEG, PNG, "
-        "or a table in UTF-8 (not UTF-16)",
+        "HDF5, JPEG, PNG, NIfTI, or a table in UTF-8 (not UTF-16)",
         request.role, location.path.string());
   }
   return std::make_unique<Table>(file, location, request);
