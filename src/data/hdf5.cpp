@@ -166,13 +166,11 @@ class Hdf5Array final : public Source {
       refuse("can't read row {} of {}: it is damaged, or compressed with a filter other than gzip",
              rows.begin, name());
     }
-    if (is_packed()) {
-      for (const char* mark : {"_FillValue", "missing_value"}) {
-        if (const auto missing = number_attribute(*dataset_, mark))
-          values.masked_fill_(values == *missing, NAN);
-      }
-      values.mul_(scale_.value_or(1)).add_(offset_.value_or(0));
+    for (const char* mark : {"_FillValue", "missing_value"}) {
+      const auto missing = number_attribute(*dataset_, mark);
+      if (missing && values.is_floating_point()) values.masked_fill_(values == *missing, NAN);
     }
+    if (is_packed()) values.mul_(scale_.value_or(1)).add_(offset_.value_or(0));
     if (!is_reversed_) return values;
     Shape axes(stored.size());
     std::iota(axes.rbegin(), axes.rend(), 0);
