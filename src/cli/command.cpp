@@ -107,6 +107,18 @@ std::string describe(Command& command, po::options_description& options,
          command.name);
 }
 
+/// Without its comment and its quotes. No comment starts between those.
+std::string config_value(const std::string& text) {
+  const size_t opening = text.find('"');
+  const bool is_quoted = opening != std::string::npos && opening == text.find_first_not_of(" \t");
+  const size_t closing = is_quoted ? text.find('"', opening + 1) : std::string::npos;
+  std::string value =
+      boost::trim_copy(text.substr(0, text.find(" #", closing == std::string::npos ? 0 : closing)));
+  if (value.size() > 1 && value.front() == '"' && value.back() == '"')
+    return value.substr(1, value.size() - 2);
+  return value;
+}
+
 po::parsed_options read_config(const fs::path& path, const po::options_description& options) {
   std::istringstream lines(File::read(path, "config").text());
   // Boost would take a "#" inside a path for a comment, and sections as prefixes of the names.
@@ -117,10 +129,7 @@ po::parsed_options read_config(const fs::path& path, const po::options_descripti
     const size_t sign = line.find('=');
     std::string name = boost::to_lower_copy(boost::trim_copy(line.substr(0, sign)));
     boost::replace_all(name, "_", "-");
-    std::string given = sign == std::string::npos ? "true" : line.substr(sign + 1);
-    given = boost::trim_copy(given.substr(0, given.find(" #")));
-    if (given.size() > 1 && given.front() == '"' && given.back() == '"')
-      given = given.substr(1, given.size() - 2);
+    std::string given = sign == std::string::npos ? "true" : config_value(line.substr(sign + 1));
     const po::option_description* option = options.find_nothrow(name, false);
     if (option == nullptr) refuse("{} has the unknown option {:?}", path.string(), name);
     if (given.empty())
