@@ -2,18 +2,14 @@
 
 #include "cases/picture.h"
 #include "data/nifti.h"
+#include "options/option.h"
 #include "results/pictures.h"
-#include "support/errors.h"
 #include "tasks/class_scores.h"
 #include "tasks/kinds.h"
 #include "tasks/overlap.h"
 
 namespace dropcast {
 namespace {
-
-bool keeps_map(const Settings& settings, const std::string& name) {
-  return settings.keep.empty() || std::ranges::count(settings.keep, name) > 0;
-}
 
 at::ScalarType prediction_dtype(const Pixels& pixels) {
   return pixels.n_classes() <= 256 ? at::kByte : at::kInt;
@@ -118,7 +114,7 @@ class MapFiles {
            const std::filesystem::path& folder)
       : case_(one), pixels_(pixels), folder_(folder), arrays_(folder) {
     std::ranges::copy_if(kCaseMaps, std::back_inserter(names_),
-                         std::bind_front(keeps_map, std::cref(settings)));
+                         std::bind_front(keeps_result, std::cref(settings)));
     if (!names_.empty()) std::filesystem::create_directories(folder);
     for (const std::string& name : names_) {
       const int64_t n_planes = name == "mean"            ? pixels.n_probabilities()
@@ -127,9 +123,11 @@ class MapFiles {
       const at::ScalarType dtype = name == "prediction" ? prediction_dtype(pixels) : at::kFloat;
       Shape shape(one.grid.own_shape().begin(), one.grid.own_shape().begin() + one.n_axes);
       if (n_planes > 0) shape.push_back(n_planes);
-      if (one.space)
+      if (one.space) {
         volumes_.try_emplace(name, folder / (name + ".nii.gz"), *one.space, n_planes, dtype);
-      if (!one.space) arrays_.create(name, shape, dtype);
+      } else {
+        arrays_.create(name, shape, dtype);
+      }
     }
   }
 
@@ -138,8 +136,11 @@ class MapFiles {
         maps.slab.begin * case_.grid.own_shape()[1] * case_.grid.own_shape()[2];
     for (const std::string& name : names_) {
       const at::Tensor& planes = map_named(maps, name);
-      if (case_.space) volumes_.at(name).append(planes[0]);
-      if (!case_.space) arrays_.write_at(name, first_voxel * planes.size(0), planes.t());
+      if (case_.space) {
+        volumes_.at(name).append(planes[0]);
+      } else {
+        arrays_.write_at(name, first_voxel * planes.size(0), planes.t());
+      }
     }
   }
 
@@ -205,7 +206,7 @@ std::vector<std::string> map_files(const Case& like, const Pixels& pixels,
                                    const Settings& settings) {
   std::vector<std::string> files;
   for (const std::string& name : kCaseMaps) {
-    if (!keeps_map(settings, name)) continue;
+    if (!keeps_result(settings, name)) continue;
     files.push_back(name + (like.space ? ".nii.gz" : ".npy"));
     if (name == "prediction" && has_png(like, pixels)) files.emplace_back("prediction.png");
   }

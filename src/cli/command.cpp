@@ -137,8 +137,7 @@ po::parsed_options read_config(const fs::path& path, const po::options_descripti
     const std::string kind = option->format_parameter();
     const fs::path base = fs::absolute(path).parent_path();
     if (kind == "[NAME=]PATH") {
-      const NamedPath input = parse_input(given, base);
-      given = (input.name.empty() ? "" : input.name + "=") + input.path.string();
+      given = input_text(parse_input(given, base));
     } else if (kind == "FILE" || kind == "PATH" || kind == "DIR") {
       given = base / given;
     }

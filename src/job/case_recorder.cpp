@@ -1,7 +1,7 @@
 #include "job/case_recorder.h"
 
 #include "job/result_files.h"
-#include "results/pictures.h"
+#include "options/option.h"
 #include "support/errors.h"
 
 namespace dropcast {
@@ -9,11 +9,9 @@ namespace {
 
 ArrayStore& open_for_cases(Folder& folder, const Settings& settings, const Inputs& inputs,
                            const std::vector<std::string>& files) {
-  for (const std::string& name : settings.keep) {
-    if (name != "predictions" && std::ranges::count(kCaseMaps, name) == 0)
-      refuse("--keep names {:?}, which this job does not write. It has: {}, predictions", name,
-             fmt::join(kCaseMaps, ", "));
-  }
+  std::vector<std::string> choices = kCaseMaps;
+  choices.emplace_back("predictions");
+  check_keep(settings, choices);
   std::vector<std::filesystem::path> paths = {"summary.json", "report.html", "predictions.csv",
                                               "rows.npy"};
   std::set<std::string> names;
@@ -44,8 +42,7 @@ CaseRecorder::CaseRecorder(Folder& folder, const Identity& identity, const Setti
       progress_(console, n_cases_, n_done) {}
 
 bool CaseRecorder::keeps(const std::string& file) const {
-  if (file == "predictions.csv")
-    return settings_.keep.empty() || std::ranges::count(settings_.keep, "predictions") > 0;
+  if (file == "predictions.csv") return keeps_result(settings_, "predictions");
   return !file.starts_with(kColumnPrefix) && !file.starts_with(kPlainPrefix + kColumnPrefix);
 }
 
@@ -55,7 +52,7 @@ void CaseRecorder::check_room(const Case& one, bool has_plain_pass) const {
   const int64_t n_planes = pixels_.n_probabilities() + pixels_.n_maps();
   const int64_t sum_bytes =
       (4 * n_planes + pixels_.n_structures()) * c10::multiply_integers(one.grid.model_shape());
-  const bool keeps_mean = settings_.keep.empty() || std::ranges::count(settings_.keep, "mean") > 0;
+  const bool keeps_mean = keeps_result(settings_, "mean");
   const int64_t map_bytes =
       4 * (keeps_mean ? n_planes + 2 : 3) * c10::multiply_integers(one.grid.own_shape());
   const auto n_bytes = static_cast<double>(

@@ -2,6 +2,7 @@
 
 #include "job/finish.h"
 #include "job/sample_files.h"
+#include "options/option.h"
 #include "results/pictures.h"
 #include "support/errors.h"
 #include "tasks/scoring.h"
@@ -107,18 +108,14 @@ ResultFiles::ResultFiles(const CompiledModel& model, const Feed& feed, int64_t n
   }
   passing_.insert(kTracedSamples + ".npy");
   add_last_files(model, example, counted(feed.sets[0].n_rows));
-  for (const std::string& name : settings_.keep) {
-    if (std::ranges::count(choices_, name) > 0) continue;
-    refuse("--keep names {:?}, which this job does not write. It has: {}", name,
-           fmt::join(choices_, ", "));
-  }
+  check_keep(settings_, choices_);
   for (Column& column : columns_) column.values = at::Tensor();
   if (settings_.keep.empty()) columns_.clear();
 }
 
 bool ResultFiles::is_named(const std::string& name) {
   choices_.push_back(name);
-  return settings_.keep.empty() || std::ranges::count(settings_.keep, name) > 0;
+  return keeps_result(settings_, name);
 }
 
 void ResultFiles::add(const std::string& name, double n_bytes, bool is_asked_for, bool is_needed) {
@@ -195,6 +192,14 @@ std::string ResultFiles::size_text() const {
 
 void ResultFiles::check_room() const {
   check_disk(settings_, kept_bytes_ + passing_bytes_, size_text());
+}
+
+void check_keep(const Settings& settings, const std::vector<std::string>& choices) {
+  for (const std::string& name : settings.keep) {
+    if (std::ranges::count(choices, name) > 0) continue;
+    refuse("--keep names {:?}, which this job does not write. It has: {}", name,
+           fmt::join(choices, ", "));
+  }
 }
 
 std::string bytes_text(double n_bytes) {

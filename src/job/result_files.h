@@ -36,6 +36,7 @@ class ResultFiles {
   void add_samples(const CompiledModel& model, const SetInfo& set, double n_left);
   void add_last_files(const CompiledModel& model, const Arrays& example, double n_rows);
   void add(const std::string& name, double n_bytes, bool is_asked_for, bool is_needed);
+  /// Adds it to what `--keep` may name, and says whether it is to be kept.
   bool is_named(const std::string& name);
 
   const Settings& settings_;
@@ -48,6 +49,9 @@ class ResultFiles {
   double kept_bytes_ = 0;
   double passing_bytes_ = 0;
 };
+
+/// Refuses a name in `--keep` that is none of those.
+void check_keep(const Settings& settings, const std::vector<std::string>& choices);
 
 /// "3.2 GB".
 std::string bytes_text(double n_bytes);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -57,7 +58,14 @@ inline std::vector<std::filesystem::path> models_of(const Settings& settings) {
   return models;
 }
 
+/// Whether `--keep` leaves that result in.
+inline bool keeps_result(const Settings& settings, const std::string& name) {
+  return settings.keep.empty() || std::ranges::count(settings.keep, name) > 0;
+}
+
 /// "NAME=PATH" or "PATH". A path that has an "=" in it is taken whole if the file is there.
 NamedPath parse_input(const std::string& text, const std::filesystem::path& base = {});
+/// The other way.
+std::string input_text(const NamedPath& input);
 
 }  // namespace dropcast

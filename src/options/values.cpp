@@ -10,6 +10,10 @@ NamedPath parse_input(const std::string& text, const std::filesystem::path& base
   return {text.substr(0, sign), base / text.substr(sign + 1)};
 }
 
+std::string input_text(const NamedPath& input) {
+  return (input.name.empty() ? "" : input.name + "=") + input.path.string();
+}
+
 namespace values {
 
 Value flag(bool& target) {
@@ -49,11 +53,7 @@ Value inputs(std::vector<NamedPath>& target) {
   const auto set = [&target](const std::string&, const Texts& given) {
     target = collect(given, [](const std::string& text) { return parse_input(text); });
   };
-  const auto get = [&target]() -> Json {
-    return collect(target, [](const NamedPath& named) {
-      return (named.name.empty() ? "" : named.name + "=") + named.path.string();
-    });
-  };
+  const auto get = [&target]() -> Json { return collect(target, input_text); };
   return {"[NAME=]PATH", set, get, {}, true};
 }
 
