@@ -67,7 +67,7 @@ struct ReadSettings {
 
 /// For a segmentation of rows that each have their own size, and their own folder of results.
 struct CaseSettings {
-  bool are_cases = false;  ///< A window or a NIfTI input implies it.
+  bool are_cases = false;  ///< A window implies it, as does a segmentation of NIfTI files.
   std::vector<int64_t> window;
   double overlap = 0.25;
   std::string blend = "gaussian";

@@ -60,10 +60,13 @@ int run_on_ranks(const std::vector<std::string>& arguments, double timeout_s) {
   const World world(MPI_COMM_WORLD, serves ? 1e9 : timeout_s);
   // A failed launch makes every process rank 0. The others stay silent, and must not end the job
   // before the first has spoken.
-  if (const int code =
-          exit_code_of(is_first_launched(), [&] { return check_launch(world.size()), 0; })) {
+  const int launch_code = exit_code_of(is_first_launched(), [&] {
+    check_launch(world.size());
+    return 0;
+  });
+  if (launch_code != 0) {
     if (!is_first_launched()) std::this_thread::sleep_for(std::chrono::seconds(2));
-    return code;
+    return launch_code;
   }
   const int code = exit_code_of(world.is_root(), [&] {
     if (serves) {
@@ -96,10 +99,13 @@ std::string run_alone(const Command& command) {
 int run_program(const std::vector<std::string>& arguments) {
   prepare_process();
   Command command;
-  // Bad usage is found again once the ranks have met, so that one of them reports it.
-  const bool is_valid =
-      exit_code_of(false, [&] { return command = parse_command(arguments), 0; }) == 0;
-  if (!is_valid ||
+  const int usage_code = exit_code_of(false, [&] {
+    command = parse_command(arguments);
+    return 0;
+  });
+  // Bad usage is found again once the ranks have met, so that one of them reports it. `serve`,
+  // which is no command for users, goes the same way.
+  if (usage_code != 0 ||
       (command.reply.empty() && (command.name == "run" || command.name == "devices"))) {
     return run_on_ranks(arguments, std::max(1.0, command.settings.timeout_s));
   }

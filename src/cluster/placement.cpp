@@ -138,13 +138,11 @@ void check_placements(const std::vector<Placement>& ranks, const Settings& setti
   if (pair && distinct.size() == settings.devices.size()) {
     refuse(
         "ranks {} and {} on {} were given the same GPU. {}. To share one on purpose, list it "
-        "twice: "
-        "--devices 0,0",
+        "twice: --devices 0,0",
         pair->first, pair->second, ranks[pair->first].host,
         is_on_mig(ranks[pair->first])
             ? "Before driver R570 a process sees only one MIG slice, so give each rank its own, "
-              "under "
-              "Slurm with srun and --gpus-per-task=1"
+              "under Slurm with srun and --gpus-per-task=1"
             : "Start one rank for each GPU, and under Slurm use --gpus-per-node rather than "
               "--gpus-per-task");
   }

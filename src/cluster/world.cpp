@@ -30,7 +30,7 @@ bool is_on_one_node() {
 // Open MPI spends over a second looking for networks that one node does not need.
 bool tune_for_one_node() {
   if (!is_on_one_node()) return false;
-  // A choice that the user has made stands whole.
+  // A choice that the user has made stands whole. Any text reads as some number.
   if (!environment_number("OMPI_MCA_pml") && !environment_number("OMPI_MCA_btl")) {
     set_default_environment("OMPI_MCA_pml", "ob1");
     set_default_environment("OMPI_MCA_btl", "self,vader");

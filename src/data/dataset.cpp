@@ -4,6 +4,18 @@
 #include "support/errors.h"
 
 namespace dropcast {
+namespace {
+
+void check_unit_range(const Batch& batch, const std::string& needer) {
+  const int64_t bad = first_flagged_row((batch.inputs[0] - 0.5).abs() > 0.501);
+  if (bad < 0) return;
+  refuse(
+      "{} clamps to values from 0 to 1, and row {} has others. Give the images as they were "
+      "before normalising, with --normalize; for noise, give noise:SIGMA,0",
+      needer, batch.row_ids[bad].item<int64_t>());
+}
+
+}  // namespace
 
 std::vector<Range> rows_among(const std::vector<SetInfo>& sets, Range positions) {
   std::vector<Range> rows;
@@ -78,15 +90,7 @@ at::Tensor Dataset::read_labels(const Inputs& set, const at::Tensor& row_ids) co
 
 Batch Dataset::read(size_t set, Range positions, const Tensors& targets) const {
   Batch batch = sets_[set].read(positions, targets);
-  if (const int64_t bad = range_needer_.empty() || batch.row_ids.numel() == 0
-                              ? -1
-                              : first_flagged_row((batch.inputs[0] - 0.5).abs() > 0.501);
-      bad >= 0) {
-    refuse(
-        "{} clamps to values from 0 to 1, and row {} has others. Give the images as they were "
-        "before normalising, with --normalize; for noise, give noise:SIGMA,0",
-        range_needer_, batch.row_ids[bad].item<int64_t>());
-  }
+  if (!range_needer_.empty()) check_unit_range(batch, range_needer_);
   if (blank_label_.defined()) batch.labels = read_labels(sets_[set], batch.row_ids);
   sets_[set].check_unchanged();
   return batch;

@@ -83,8 +83,8 @@ class Inputs {
   bool is_sequential() const { return columns_[0].source->is_sequential(); }
   /// For each of `Batch::inputs`, its place among the model's inputs.
   Shape places() const;
-  /// A hash of all the files and of the choice of rows.
-  /// The second has only the names of images.
+  /// Two hashes of all the files and of the choice of rows. The second has only the names of
+  /// images.
   std::pair<std::string, std::string> digests() const;
   /// Of the first rows' images and streams, as `Source::rows_digest`.
   uint64_t rows_digest(int64_t n_rows) const;

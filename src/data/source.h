@@ -86,7 +86,7 @@ struct Location {
 
 /// What a reader needs to know beside the location.
 struct ReadRequest {
-  std::string role;  ///< "input", "labels" or "rows", for messages.
+  std::string role;  ///< Such as "input" or "labels", which some formats read differently.
   ReadSettings settings;
   /// The key to try where none is given and the file holds several arrays.
   std::string likely_key;

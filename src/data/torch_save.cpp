@@ -113,8 +113,7 @@ std::pair<std::string, SavedTensor> choose_tensor(const Bytes& bytes, const Loca
     if (const auto tensor = read_tensor(*objects.by_path.at(key))) return {key, *tensor};
     refuse(
         "{} holds {}an object, or a sparse, quantised, negated or complex tensor. Save dense "
-        "tensors "
-        "in dicts, lists and tuples: objects are not unpickled",
+        "tensors in dicts, lists and tuples: objects are not unpickled",
         location.path.string(), key.empty() ? "" : "as " + key + " ");
   } catch (const std::out_of_range&) {
     refuse("{} is damaged, or holds over a million tensors, lists and dicts",

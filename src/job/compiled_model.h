@@ -69,7 +69,7 @@ struct CompiledModel {
   const World& world() const { return cluster.world(); }
   const Task& task() const { return *members[0].task; }
   const Task& part_task() const { return *members[0].part_task; }
-  /// These three are the same for all members.
+  // These three are the same for all members.
   const Parts& parts() const { return members[0].plan.parts; }
   int64_t batch_rows() const { return members[0].sampling.tiling.batch_rows; }
   const StoppingRule& stopping() const { return members[0].stopping; }

@@ -254,8 +254,7 @@ void Compiler::turn_rewrites_off(const std::string& mismatch) {
     if (rewrites_ == Rewrites::kNone || std::ranges::all_of(draft_.facts, runs_alone)) {
       fail(
           "the audit has failed without any rewrite, so the results can't be trusted: {}. The "
-          "model "
-          "or the device does not give the same twice",
+          "model or the device does not give the same twice",
           mismatch);
     }
     if (!has_kernels && !is_float32(draft_.precision.arithmetic())) {

@@ -148,8 +148,11 @@ std::vector<Moments> Exchange::all_gather(std::vector<Moments> own, int64_t unit
       Shape n_before = collect(own, &Moments::n_samples);
       merge_each([&](int64_t member, int rank, int64_t n) {
         Moments total{n_before[member], piece_of(own[member]), {}};
-        if (total.n_samples == 0) total.values.copy_(all[rank]);
-        if (total.n_samples > 0) total.merge({n, all[rank], {}});
+        if (total.n_samples == 0) {
+          total.values.copy_(all[rank]);
+        } else {
+          total.merge({n, all[rank], {}});
+        }
         n_before[member] += n;
       });
     }

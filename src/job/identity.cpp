@@ -26,7 +26,7 @@ Identity::Identity(const Settings& settings, const Feed& feed,
                    const std::vector<MemberFacts>& members, bool is_scratch)
     : settings_(settings),
       feed_(feed),
-      dataset_(feed.dataset.value()),  // NOLINT(bugprone-unchecked-optional-access)
+      dataset_(feed.dataset.value()),
       is_scratch_(is_scratch),
       json_(std::async(is_scratch ? std::launch::deferred : std::launch::async, &Identity::make,
                        this,

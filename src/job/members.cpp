@@ -26,8 +26,7 @@ void check_model_fits(const std::filesystem::path& model, double n_bytes, const 
   if (n_bytes <= available) return;
   refuse(
       "the model {} is too large for the device: a rank would hold {:.1f} GB of weights, and {} "
-      "has "
-      "{:.1f} GB for one",
+      "has {:.1f} GB for one",
       model.string(), n_bytes / 1e9, placement.gpu ? placement.gpu->name : placement.host,
       available / 1e9);
 }

@@ -108,8 +108,7 @@ void list_uncertain_rows(const FinishedRun& run, const SetArrays& main, Json& su
   Json& listed = summary["most_uncertain"];
   listed = {{"by", score}, {"rows", table_rows(task, main, run.feed.names, first(kReportedRows))}};
   if (!run.choice.gains.empty()) listed["gains"] = run.choice.gains;
-  const Inputs& inputs =
-      run.feed.dataset.value().main();  // NOLINT(bugprone-unchecked-optional-access)
+  const Inputs& inputs = run.feed.dataset.value().main();
   if (main.has(kRowPictures)) {
     constexpr int64_t kReportedCases = 8;
     store_thumbnails(main.store, main[kRowPictures].gather(at::tensor(first(kReportedCases))));

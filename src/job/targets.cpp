@@ -22,14 +22,18 @@ Tensors score_targets(std::deque<MemberRun>& runs, const std::vector<SharedRows>
   std::vector<Tensors> pieces;
   for (const at::Tensor& positions : order.split(n_at_once)) {
     Tensors states;
-    for (int64_t member = 0, offset = 0; member < std::ssize(runs);
-         offset += states[member++].numel()) {
+    int64_t offset = 0;
+    for (size_t member = 0; member < runs.size(); ++member) {
       const Shape shape = with_rows(positions.size(0), with_rows(samples.size(), shapes[member]));
       states.push_back(memory.narrow(0, offset, c10::multiply_integers(shape)).view(shape));
+      offset += states.back().numel();
       Sampler& sampler = runs[member].sampler();
       const SharedRows some = rows[member].pick(positions);
-      is_plain ? sampler.run_plain(some, states.back().flatten(2))
-               : sampler.run_sampled(some, samples, states.back().flatten(2));
+      if (is_plain) {
+        sampler.run_plain(some, states.back().flatten(2));
+      } else {
+        sampler.run_sampled(some, samples, states.back().flatten(2));
+      }
     }
     pieces.push_back(
         score_tokens(heads, states, pick_rows(targets, upload(positions, targets.device()))));

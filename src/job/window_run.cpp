@@ -52,8 +52,11 @@ at::Tensor WindowRun::draw(const Turn& turn, const Batch& windows, Range positio
                           lengths,
                           audited.slots,
                           audited.tap};
-    is_plain ? sampler_.run_plain(rows, outputs)
-             : sampler_.run_sampled(rows, turn.samples, outputs);
+    if (is_plain) {
+      sampler_.run_plain(rows, outputs);
+    } else {
+      sampler_.run_sampled(rows, turn.samples, outputs);
+    }
   }
   const auto timed = notes_.times.measure(Phase::kAudit);
   if (!is_float32(model_.precision.arithmetic()) && fault_.empty())

@@ -32,8 +32,8 @@ class WindowRun {
   Auditor auditor_;
   AuditTrail trail_;
   AuditSchedule gauged_;
-  int64_t n_drawn_ =
-      1;  ///< Windows, once for each turn, and the example that planning has checked.
+  /// Windows, once for each turn, and the example that planning has checked.
+  int64_t n_drawn_ = 1;
   std::string fault_;
 };
 

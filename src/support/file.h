@@ -55,8 +55,7 @@ class File {
   std::array<int64_t, 3> first_stamp_{};
 };
 
-/// For a process whose files need not outlive a crash: makes all syncing do nothing, or again do
-/// it.
+/// Turns all of the process's syncing off or on. Files that need not outlive a crash need none.
 void set_syncing(bool is_on);
 
 /// A `File::digest` of bytes that come in pieces.
