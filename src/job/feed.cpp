@@ -56,8 +56,7 @@ void Feed::prepare(const World& world, const Settings& settings, const Task& tas
       for_each_chunk(*targets,
                      [&](Range rows) { task.check_targets(targets->read(rows), rows.begin); });
     task.check_rows(dataset->main().n_rows());
-    if (task.has_one_label())
-      dataset->check_class_folders(c10::multiply_integers(task.samples()[0].second));
+    if (task.has_one_label()) dataset->check_class_folders(task.n_judged());
     dataset->check_labels(std::bind_front(&Task::check_labels, &task));
     for (const std::string& spec : settings.augment.transforms) {
       if (Transform(spec).needs_unit_range()) dataset->require_unit_range("--augment " + spec);
