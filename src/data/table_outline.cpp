@@ -93,18 +93,20 @@ Sample find_separator(const File& file) {
 /// Whether the commas lie inside the numbers of a single column, as in 1,5 or 250,000. Under a
 /// single name they may as well follow R's row names, so there the decimal sign must be given.
 bool is_one_column(const File& file, const Sample& sample, const std::string& decimal) {
-  const auto rows = std::span(sample.lines).subspan(1);
-  const auto has_comma = [](const SampleLine& line) {
-    return line.text.find(',') != std::string::npos;
-  };
   const auto is_one_number = [&](const SampleLine& line) {
+    if (line.text.starts_with(',')) return false;
     if (decimal == "auto") return is_number(line.text);
     return Dialect{';', decimal == "comma", true}.number(line.text).has_value();
   };
-  const auto first_cut = std::ranges::find_if(rows, has_comma);
-  if (first_cut == rows.end() || !std::ranges::all_of(rows, is_one_number)) return false;
-  if (sample.dialect.split(sample.lines[0].text).size() > 1)
-    return decimal == "comma" && is_one_number(sample.lines[0]);
+  const auto has_comma = [](const SampleLine& line) {
+    return line.text.find(',') != std::string::npos;
+  };
+  const auto first = std::ranges::find_if(sample.lines, is_one_number);
+  const auto end = sample.lines.end();
+  const auto first_cut = std::find_if(first, end, has_comma);
+  if (first_cut == end || !std::all_of(first, end, is_one_number)) return false;
+  if (first == sample.lines.begin()) return decimal == "comma";
+  if (sample.dialect.split(std::prev(first)->text).size() > 1) return false;
   if (decimal != "auto") return true;
   refuse(
       "line {} of {} has {}, which could be one number or two cells. Name the decimal sign with "
