@@ -31,8 +31,7 @@ class Categorical final : public Task {
     if (!model.tokens.suspect.empty()) {
       refuse(
           "the model predicts for each token, and its graph does not show which are padding. Say "
-          "what marks them, as "
-          "perhaps --padding {}, or give --padding none",
+          "what marks them, as perhaps --padding {}, or give --padding none",
           model.tokens.suspect);
     }
   }
@@ -171,6 +170,7 @@ class Categorical final : public Task {
     classes_.for_each_labelled(set["mean"], labels,
                                [&](const auto& p, const auto& truth) { scores.add(p, truth); });
     Json result = scores.result();
+    if (result["metrics"].empty()) return result;  // All labels are ignored.
     if (classes_.is_multi_label) {
       score_label_sets(set["mean"], labels, result["metrics"]);
     } else if (is_segmentation_) {
@@ -266,6 +266,7 @@ class Categorical final : public Task {
     at::Tensor common = at::zeros({1}, at::kDouble);
     at::Tensor both = common;
     double n_exact = 0;
+    double n_labelled = 0;
     for_each_chunk(mean, [&](Range rows) {
       const auto by_label = [&](const at::Tensor& flags) {
         return flags.movedim(is_segmentation_ ? 1 : -1, 0).flatten(1).sum(1);
@@ -274,7 +275,10 @@ class Categorical final : public Task {
       const at::Tensor predicted = (mean.read(rows) > 0.5) & (truth >= 0);
       common = common + by_label(predicted & (truth == 1));
       both = both + by_label(predicted) + by_label(truth == 1);
-      n_exact += (predicted == (truth == 1)).flatten(1).all(1).sum().item<double>();
+      const at::Tensor is_labelled = (truth >= 0).flatten(1).any(1);
+      const at::Tensor is_exact = (predicted == (truth == 1)).flatten(1).all(1);
+      n_exact += (is_exact & is_labelled).sum().item<double>();
+      n_labelled += is_labelled.sum().item<double>();
     });
     metrics[is_segmentation_ ? "dice" : "f1_macro"] = (2 * common / both).nanmean().item<double>();
     if (is_segmentation_) {
@@ -282,7 +286,7 @@ class Categorical final : public Task {
       return;
     }
     metrics["f1_micro"] = (2 * common.sum() / both.sum()).item<double>();
-    metrics["subset_accuracy"] = n_exact / static_cast<double>(mean.n_rows());
+    metrics["subset_accuracy"] = n_exact / n_labelled;
   }
 
   TaskSettings settings_;
