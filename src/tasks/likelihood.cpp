@@ -97,10 +97,13 @@ class Likelihood final : public Task {
   Columns columns(const SetArrays& set, Range rows) const override {
     Columns columns{{"mean", set.read("mean", rows), -1}};
     if (set.has("labels")) columns.push_back({"label", set.read("labels", rows)});
-    if (!set.has("variance")) return columns;
-    columns.push_back({"variance", set.read("variance", rows), 1});
-    for (const std::string name : {"entropy", "mutual_information"})
-      columns.push_back({name, set.row_means(set.read("token_" + name, rows), rows), 1});
+    // The plain pass has only the mean, and a finished run only the arrays that it has kept.
+    if (set.has("variance")) columns.push_back({"variance", set.read("variance", rows), 1});
+    if (!set.has("padding")) return columns;
+    for (const std::string name : {"entropy", "mutual_information"}) {
+      if (set.has("token_" + name))
+        columns.push_back({name, set.row_means(set.read("token_" + name, rows), rows), 1});
+    }
     columns.push_back({"n_tokens", (~set.read("padding", rows)).sum(1)});
     return columns;
   }
