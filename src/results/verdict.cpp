@@ -27,7 +27,7 @@ bool is_a_loss(const std::string& metric) {
 
 std::string in_a_sentence(const std::string& metric) {
   std::string title = html::plain_title_of(metric);
-  if (std::islower(title.at(1)) != 0 && title.find("earson") != 1)
+  if (std::islower(title.at(1)) != 0 && metric != "pearson")
     title[0] = static_cast<char>(std::tolower(title[0]));
   return title;
 }
@@ -61,8 +61,11 @@ std::string on_the_count(const Json& summary) {
   }
   const double share = number_at(summary, "/convergence", "share_may_flip");
   if (n_samples == 1) return {};
-  if (!std::isnan(share))
-    return fmt::format("; more samples could still flip {:.2g}% of the predictions", 100 * share);
+  if (!std::isnan(share)) {
+    // With two digits, 100 would be 1e+02.
+    return fmt::format("; more samples could still flip {:.{}g}% of the predictions", 100 * share,
+                       share < 0.99 ? 2 : 3);
+  }
   return fmt::format("; a row's Monte Carlo error is {:.2g} on average",
                      number_at(summary, "/convergence", "mean_standard_error"));
 }
