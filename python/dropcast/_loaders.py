@@ -129,7 +129,7 @@ def _sampled_rows(loader: DataLoader[Any], seed: int) -> Array | None:
             sampler = copy.copy(sampler)
             sampler.drop_last = False
         with preserving(sampler):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
             drawn = list(sampler)
         is_batched = bool(drawn) and np.ndim(drawn[0]) > 0
         rows = np.concatenate(drawn) if is_batched else np.array(drawn)
@@ -185,8 +185,7 @@ def _of_loader(loader: DataLoader[Any], seed: int) -> Batches:
         if loader.drop_last or isinstance(loader.sampler, torch_data.RandomSampler):
             raise ValueError(
                 f"a {type(loader).__name__} iterates in a way of its own, so its rows can't be "
-                "put in order. Make it "
-                "without shuffle and drop_last, or give its dataset"
+                "put in order. Make it without shuffle and drop_last, or give its dataset"
             )
         return Batches(lambda _: loader)
     if isinstance(dataset, IterableDataset):
