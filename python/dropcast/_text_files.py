@@ -1,5 +1,6 @@
 """Reads CSV, JSON Lines, Parquet, plain text and CoNLL files, as columns by their names."""
 
+import contextlib
 import csv
 import io
 import json
@@ -49,10 +50,10 @@ def _read_json(path: Path, text: str) -> list[dict[str, Any]]:
     is_one_list = text.lstrip().startswith("[")
     records: list[Any] = []
     for number, line in enumerate([text] if is_one_list else text.split("\n")):
+        if not line.strip():
+            continue
         try:
-            records += (
-                json.loads(line) if is_one_list else [json.loads(line)] if line.strip() else []
-            )
+            records += json.loads(line) if is_one_list else [json.loads(line)]
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"line {number + error.lineno} of {path} is not JSON: {error.msg}"
@@ -129,16 +130,24 @@ def _read_csv(path: Path, text: str, heads: Collection[str]) -> Table:
     separator, n_titles = header
     n_before = text[: len(text) - len(text.lstrip())].count("\n") + n_titles
     text = "\n" * n_before + text.split("\n", n_before)[-1]
+    # Between tabs, as in GLUE's files, a quote is often an ordinary character.
+    unquoted: Table = {}
+    if separator == "\t":
+        with contextlib.suppress(ValueError):
+            unquoted = _split_cells(text, separator, quotes=False)
     try:
-        return _split_cells(text, separator, quotes=True)
+        table = _split_cells(text, separator, quotes=True)
     except ValueError as error:
-        # Between tabs, as in GLUE's files, a quote is often an ordinary character.
-        if separator == "\t":
-            try:
-                return _split_cells(text, separator, quotes=False)
-            except ValueError:
-                pass
+        if unquoted:
+            return unquoted
         raise ValueError(f"in {path}, {error}") from None
+    # Where every line has all of its cells, two quotes that would join lines are no pair.
+    joins_rows = len(unquoted) > 1 and _count_rows(unquoted) > _count_rows(table)
+    return unquoted if joins_rows else table
+
+
+def _count_rows(table: Table) -> int:
+    return len(next(iter(table.values())))
 
 
 def _split_cells(text: str, separator: str, quotes: bool) -> Table:
@@ -181,14 +190,10 @@ def _read_conll(path: Path, lines: list[str]) -> Table:
         raise ValueError(
             f"the lines of {path} differ in their number of fields, as at: {' '.join(odd)}"
         )
-    is_numbered = (
-        widths > set()
-        and min(widths) > 2
-        and all(
-            fields[0] == str(number)
-            for sentence in sentences
-            for number, fields in enumerate(sentence, 1)
-        )
+    is_numbered = min(widths, default=0) > 2 and all(
+        fields[0] == str(number)
+        for sentence in sentences
+        for number, fields in enumerate(sentence, 1)
     )
     table: Table = {
         "tokens": [[fields[is_numbered] for fields in sentence] for sentence in sentences]
