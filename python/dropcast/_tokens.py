@@ -129,9 +129,16 @@ class Encoder:
             tokens.labels = np.array(
                 [self._label(label, row) for row, label in enumerate(corpus.labels)]
             )
-            # A test set has no labels, or -1 for each.
-            if self.task == "classification" and (tokens.labels == IGNORED).all():
+            n_ignored = (tokens.labels == IGNORED).sum() if self.task == "classification" else 0
+            # A test set has no labels, or -1 for each. Among others, -1 may be meant as a class.
+            if n_ignored == tokens.labels.size:
                 tokens.labels = None
+            elif n_ignored:
+                print(
+                    f"dropcast: {n_ignored} texts have no label or the label -1, "
+                    "and count in no metric",
+                    file=sys.stderr,
+                )
         if n_cut := sum(record.get("tokens_cut", 0) > 0 for record in tokens.records):
             print(
                 f"dropcast: {n_cut} texts are cut to {self.max_length} tokens, "
