@@ -104,8 +104,9 @@ class Results(Mapping[str, Array]):
     def most_uncertain(self) -> npt.NDArray[np.int64]:
         """The indices of the rows that `most_uncertain=K` has chosen, the first choice first."""
         if "most_uncertain.csv" not in self._texts:
-            raise AttributeError
+            raise AttributeError  # Python then asks `__getattr__`, which says why.
         text = self._texts["most_uncertain.csv"][:].decode(errors="replace")
+        csv.field_size_limit(max(csv.field_size_limit(), len(text)))
         return np.array([line["row"] for line in csv.DictReader(io.StringIO(text, ""))], np.int64)
 
     @property
