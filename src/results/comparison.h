@@ -38,8 +38,8 @@ struct Comparison {
 
   std::vector<Method> methods;
   std::vector<std::string> metrics;
-  std::vector<Difference>
-      differences;  ///< Of each method from each earlier one with which it shares rows.
+  /// Of each method from each earlier one with which it shares rows.
+  std::vector<Difference> differences;
 };
 
 }  // namespace dropcast

@@ -120,12 +120,11 @@ std::string object_table(const Json& objects) {
   return table(heads, rows);
 }
 
-std::string tiles(const Json& figures, size_t n_most) {
+std::string tiles(const Json& figures) {
   std::string html;
   for (const auto& [name, value] : figures.items()) {
-    if (value.is_structured() || n_most == 0) continue;
+    if (value.is_structured()) continue;
     html += fmt::format("<div>{}<b>{}</b></div>", title_of(name), cell(value));
-    --n_most;
   }
   return "<div class=tiles>" + html + "</div>\n";
 }

@@ -19,7 +19,7 @@ std::string cell(const Json& value);
 std::string table(const Texts& heads, const std::vector<Texts>& rows);
 /// One line for each object, with the first one's keys as the columns.
 std::string object_table(const Json& objects);
-std::string tiles(const Json& figures, size_t n_most = 8);
+std::string tiles(const Json& figures);
 std::string section(std::string_view title, std::string_view note, const std::string& body);
 std::string figure(const Chart& chart, std::string_view caption);
 /// Lays some figures out side by side.

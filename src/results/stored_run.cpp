@@ -22,10 +22,6 @@ std::unique_ptr<Task> task_of(const Json& summary, const ArrayStore& store) {
   return make_task(settings, model);
 }
 
-double number_in(const Json& metrics, const std::string& name) {
-  return metrics.value(name, Json()).is_number() ? metrics[name].get<double>() : NAN;
-}
-
 }  // namespace
 
 StoredRun::StoredRun(std::filesystem::path folder)

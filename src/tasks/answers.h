@@ -29,8 +29,7 @@ enum WindowScore : uint8_t {
   kAgreement,
   kNullScore,
   kNullConfidence,
-  kNullAgreement,
-  kWindowScores
+  kNullAgreement
 };
 
 /// The "metrics" and "curves" of the questions that have true answers.

@@ -51,8 +51,11 @@ void pick_scored(const Task& task, const SetArrays& set, const Shape& rows, bool
   const auto pick = [&](const std::string& name, const SetArrays& from) {
     if (!from.has(name)) return;
     auto picked = std::make_unique<PickedRows>(from[name], rows);
-    are_few ? store.hold(name, picked->read({0, picked->n_rows()}))
-            : store.hold(name, std::move(picked));
+    if (are_few) {
+      store.hold(name, picked->read({0, picked->n_rows()}));
+    } else {
+      store.hold(name, std::move(picked));
+    }
   };
   for (const std::string& name : task.arrays_read(true)) pick(name, set);
   for (const char* name : {"labels", "rows"}) pick(name, set.with_prefix(""));
@@ -79,17 +82,18 @@ std::vector<Json> score_groups(const Task& task, const SetArrays& set, int64_t n
 /// Without those that a group lacks.
 std::vector<double> numbers_of(const std::string& name, const std::vector<Json>& scores,
                                const std::vector<Json>& less) {
-  const auto number = [&](const Json& metrics) {
-    return metrics.value(name, Json()).is_number() ? metrics[name].get<double>() : NAN;
-  };
   std::vector<double> numbers(scores.size());
   for (size_t i = 0; i < scores.size(); ++i)
-    numbers[i] = number(scores[i]) - (less.empty() ? 0 : number(less[i]));
+    numbers[i] = number_in(scores[i], name) - (less.empty() ? 0 : number_in(less[i], name));
   std::erase_if(numbers, [](double x) { return !std::isfinite(x); });
   return numbers;
 }
 
 }  // namespace
+
+double number_in(const Json& metrics, const std::string& name) {
+  return metrics.value(name, Json()).is_number() ? metrics[name].get<double>() : NAN;
+}
 
 std::vector<Json> score_without_groups(const Task& task, const SetArrays& set, int64_t n_groups) {
   return score_groups(task, set, n_groups, true);

@@ -6,6 +6,9 @@
 
 namespace dropcast {
 
+/// NaN if `metrics` lacks that one, or if it is no single number.
+double number_in(const Json& metrics, const std::string& name);
+
 /// The metrics of the set with each of `n_groups` equal groups of its rows left out, for a
 /// jackknife. Sets of one size have the same groups.
 std::vector<Json> score_without_groups(const Task& task, const SetArrays& set, int64_t n_groups);
