@@ -65,9 +65,9 @@ class Corpus:
                 raise ValueError(
                     f"there are {len(self.texts)} texts and {len(values)} {field.name}"
                 )
-            for row, value in enumerate(
-                values or () if field.name in ("texts", "pairs", "targets") else ()
-            ):
+            if field.name not in ("texts", "pairs", "targets"):
+                continue
+            for row, value in enumerate(values or ()):
                 parts = value if task == "tagging" and isinstance(value, list) else [value]
                 if not all(isinstance(part, str) for part in parts):
                     raise ValueError(f"row {row} of the {field.name} is {value!r:.80}, and no text")

@@ -112,15 +112,11 @@ class Exports:
         )
         if snapshot:
             snapshot.trace.append(tuple(dynamic_axes))
-        for archive in self._archives if snapshot else ():
-            if snapshot and archive.trace == snapshot.trace:
-                self._archives = [
-                    *(other for other in self._archives if other is not archive),
-                    archive,
-                ]
-                return SentModel(
-                    archive, {name: snapshot.weights[name] for name in archive.weight_names}
-                )
+            for place, archive in enumerate(self._archives):
+                if archive.trace == snapshot.trace:
+                    self._archives.append(self._archives.pop(place))
+                    weights = {name: snapshot.weights[name] for name in archive.weight_names}
+                    return SentModel(archive, weights)
         sent = _export(model, example, dynamic_axes, keep_eval)
         if snapshot and _has_weights(snapshot, sent.weights):
             sent.archive.trace = snapshot.trace

@@ -63,8 +63,7 @@ def _class_numbers(labels: Any, class_names: Sequence[Any]) -> Any:
         if name not in numbers_by_name:
             raise ValueError(
                 f"the labels hold {str(name)!r}, which is no number. Give class_names with each "
-                "such name, "
-                "in the order of the model's outputs"
+                "such name, in the order of the model's outputs"
             )
     return np.array([numbers_by_name[name] for name in names])[places].reshape(values.shape)
 
@@ -74,8 +73,7 @@ def _table(frame: Any, name: str, row_names: Any = None) -> ArrayColumn:
         if dtype.kind not in "biuf":
             raise ValueError(
                 f"the column {column!r} of {name} holds {dtype}, not numbers. Drop it, or name it "
-                "as "
-                "labels or id_column"
+                "as labels or id_column"
             )
     is_whole = all(dtype.kind != "f" for dtype in frame.dtypes) and not frame.isna().any(axis=None)
     is_single = all(dtype == np.float32 for dtype in frame.dtypes)
@@ -231,8 +229,7 @@ class _Splitter:
         if call != self.call or not columns:
             raise ValueError(
                 f"the batches of {self.name} must hold tensors, and an argument that is no tensor "
-                "must be "
-                "the same in all of them"
+                "must be the same in all of them"
             )
         if isinstance(labels, Unusable) and self.wants_labels:
             raise ValueError(f"the label of {self.name} {labels.why}")

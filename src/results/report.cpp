@@ -39,8 +39,9 @@ std::string headlines(const Json& summary) {
   int n_tiles = 0;
   for (const auto& [name, value] : summary.at("metrics").items()) {
     if (value.is_structured() || name.starts_with("top_") || name == "log_likelihood" ||
-        name == "adaptive_ece" || ++n_tiles > kMostTiles)
+        name == "adaptive_ece")
       continue;
+    if (++n_tiles > kMostTiles) break;
     const Contrast metric(summary, name);
     html += fmt::format("<div>{}<b>{}</b>", title_of(name),
                         with_reach(metric.sampled, metric.sampled_reach));

@@ -67,7 +67,8 @@ std::vector<Text> split_words(const Text& text) {
   for (auto word = text.begin();
        (word = std::find_if_not(word, text.end(), is_space)) != text.end();) {
     const auto end = std::find_if(word, text.end(), is_space);
-    words.emplace_back(std::exchange(word, end), end);
+    words.emplace_back(word, end);
+    word = end;
   }
   return words;
 }
@@ -100,10 +101,13 @@ size_t count_common(std::vector<Text> a, std::vector<Text> b) {
 
 size_t longest_common_run(const Text& a, const Text& b) {
   size_t longest = 0;
+  // runs[i] is the length of the common run that ends at `c` and at b[i - 1].
   std::vector<size_t> runs(b.size() + 1);
   for (const char32_t c : a) {
-    for (size_t i = b.size(); i > 0; --i)
-      longest = std::max(longest, runs[i] = b[i - 1] == c ? runs[i - 1] + 1 : 0);
+    for (size_t i = b.size(); i > 0; --i) {
+      runs[i] = b[i - 1] == c ? runs[i - 1] + 1 : 0;
+      longest = std::max(longest, runs[i]);
+    }
   }
   return longest;
 }

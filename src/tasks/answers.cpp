@@ -113,9 +113,9 @@ Json score_answers(const Questions& questions, const SetArrays& windows) {
   std::ranges::stable_sort(answers, std::greater(), &Answer::confidence);
   Json scores = Json::object();
   add_scores(answers, scores);
+  if (answers.size() < 2) return scores;
   for (const auto& [name, part] :
        {std::pair{"exact_match", &AnswerScores::exact_match}, {"f1", &AnswerScores::f1}}) {
-    if (answers.size() < 2) break;
     const at::Tensor each = at::tensor(collect(
         answers, [part = part](const Answer& answer) { return 100.0 * answer.scores.*part; }));
     scores["intervals"]["sampled"][name] =

@@ -31,7 +31,9 @@ double fit_inverse_temperature(const Classes& classes, const SetArrays& set) {
     (slope > 0 ? high : low) = inverse;
     double next = inverse - slope / curvature;
     if (!(next >= low && next <= high)) next = std::sqrt(low * high);
-    if (std::abs(next - std::exchange(inverse, next)) < 1e-9 * next) break;
+    const bool has_settled = std::abs(next - inverse) < 1e-9 * next;
+    inverse = next;
+    if (has_settled) break;
   }
   return inverse;
 }

@@ -18,16 +18,15 @@ void ClassScores::add(const at::Tensor& probabilities, const at::Tensor& labels)
   const auto share = entropy.accessor<float, 1>();
   const auto* row = p.const_data_ptr<float>();
   for (int64_t i = 0; i < label.size(0); ++i, row += classes_.size()) {
-    const int64_t n_right = classes_[label[i]].n_right;
-    add_one(row, label[i]);
+    const bool is_right = add_one(row, label[i]);
     Bin& bin =
         entropy_bins_[std::clamp(static_cast<int>(share[i] * kEntropyBins), 0, kEntropyBins - 1)];
     ++bin.n;
-    bin.n_right += classes_[label[i]].n_right - n_right;
+    bin.n_right += is_right ? 1 : 0;
   }
 }
 
-void ClassScores::add_one(const float* probabilities, int64_t label) {
+bool ClassScores::add_one(const float* probabilities, int64_t label) {
   int64_t best = 0;
   int64_t n_ahead = 0;
   for (int64_t c = 0; c < std::ssize(classes_); ++c) {
@@ -50,6 +49,7 @@ void ClassScores::add_one(const float* probabilities, int64_t label) {
   classes_[label].n_right += is_right;
   if (!confusion_.empty()) ++confusion_[label * classes_.size() + best];
   if (ranks_) ranked_.push_back({probabilities[best], static_cast<float>(1 - is_right)});
+  return best == label;
 }
 
 template <typename Self, typename Visit>

@@ -38,7 +38,8 @@ class ClassScores {
     int64_t n_right = 0;
   };
 
-  void add_one(const float* probabilities, int64_t label);
+  /// Returns whether the prediction is right.
+  bool add_one(const float* probabilities, int64_t label);
   template <typename Self, typename Visit>
   static void for_each_total(Self& self, const Visit& visit);
 

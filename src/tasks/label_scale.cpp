@@ -32,8 +32,7 @@ std::string doubt_label_scale(const SetArrays& set) {
     if (!is_off_centre && !(follows && (slope > 3 || slope < 1 / 3.0))) continue;
     return fmt::format(
         "the {}labels{} have the mean {:.4g} and the deviation {:.4g}, and the predictions {:.4g} "
-        "and "
-        "{:.4g}, so they seem to be on another scale. If the model was trained on normalised "
+        "and {:.4g}, so they seem to be on another scale. If the model was trained on normalised "
         "targets, give --target-scale MEAN:DEVIATION, and the labels in real units",
         set.prefix.empty() ? "" : "calibration ",
         n_targets > 1 ? fmt::format(" of target {}", target) : "", mean(0), std::sqrt(variance(0)),

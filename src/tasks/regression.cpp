@@ -38,8 +38,7 @@ class Regression final : public Task {
     if (n_scales > 1 && (shape_.empty() || shape_[0] != n_scales)) {
       refuse(
           "--target-scale has {} means, but a row's targets have the shape {}. Give one, or one "
-          "for "
-          "each along the first axis",
+          "for each along the first axis",
           n_scales, shape_text(shape_));
     }
   }
