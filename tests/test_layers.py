@@ -46,6 +46,48 @@ def test_convolutions(lab, n_axes, is_transposed):
     check(lab, SideBySide(layers), torch.randn(2, 36, *[7, 9, 23][-n_axes:]), "convolve_lines")
 
 
+@pytest.mark.parametrize("n_axes", [1, 2, 3])
+def test_stacks_of_light_convolutions(lab, n_axes):
+    chance, stacks = random.Random(n_axes), []
+    plain, transposed = (getattr(nn, f"Conv{kind}{n_axes}d") for kind in ("", "Transpose"))
+    for _ in range(14):
+        n_in = n_first = chance.choice([3, 16, 24, 36])
+        layers = []
+        for _ in range(chance.randint(2, 4)):
+            n_out = chance.choice([1, 5, 16, 24, 70])
+            size, stride, dilation = chance.choice([(3, 1, 1), (3, 2, 1), (5, 1, 1), (2, 1, 3)])
+            window = size, stride, chance.choice([2, 3]), dilation
+            layers.append(
+                chance.choice(
+                    [
+                        plain(n_in, n_out, 1),
+                        plain(n_in, n_out, 1, chance.choice([1, 2]), chance.choice([0, 0, 1])),
+                        plain(n_in, n_in, *window, groups=n_in),
+                        plain(n_in, n_in, *window, groups=n_in, bias=False),
+                        plain(n_in, 3, *window),
+                        transposed(n_in, 2, 3, stride, 1),
+                    ]
+                )
+            )
+            n_in = layers[-1].out_channels
+            layers += chance.choices([nn.ReLU(), nn.ReLU6(), nn.SiLU(), nn.GELU()], k=n_in % 3)
+        stacks.append(nn.Sequential(*layers))
+        stacks[-1].in_channels = n_first
+    check(lab, SideBySide(stacks), 4 * torch.randn(2, 36, *[4, 9, 29][-n_axes:]), "convolve_lines")
+
+
+@pytest.mark.parametrize("shape", [(1, 7), (9, 50)])
+def test_an_inverted_residual_block_is_one_op(lab, shape):
+    model = nn.Sequential(
+        *(nn.Dropout(0.2), nn.Conv2d(8, 40, 1), nn.BatchNorm2d(40), nn.ReLU6()),
+        *(nn.Conv2d(40, 40, 3, 1, 1, groups=40), nn.Hardswish(), nn.Conv2d(40, 8, 1)),
+    )
+    x = torch.randn(3, 8, *shape)
+    plan = call("inspect", lab.export(model, x), "--graph").stdout
+    assert plan.count("dropcast::convolve_lines(") == 1
+    check(lab, model, x)
+
+
 @pytest.mark.parametrize("fill", [0, 1e6])
 def test_winograds_method_on_volumes(lab, fill):
     shapes = [
@@ -80,8 +122,10 @@ def test_group_and_instance_norms_far_from_zero(lab, shape):
 @pytest.mark.parametrize("seed", range(4))
 def test_recurrent_layers_with_their_states(lab, kind, seed):
     n_layers, is_both_ways, is_batch_first = seed % 3 + 1, seed % 2 == 1, seed < 2
+    # So many weights on the inputs are applied to all steps at once.
+    n_inputs = 1400 if seed == 3 else 5
     rnn = kind(
-        5, 7 + 9 * seed, n_layers, seed != 2, is_batch_first, 0.3 * (seed == 1), is_both_ways
+        n_inputs, 7 + 9 * seed, n_layers, seed != 2, is_batch_first, 0.3 * (seed == 1), is_both_ways
     )
 
     def run(m, x):
@@ -94,7 +138,7 @@ def test_recurrent_layers_with_their_states(lab, kind, seed):
         ]
         return torch.cat([part.transpose(0, 1).flatten(1) for part in parts], 1)
 
-    check(lab, Function(run, rnn=rnn, drop=nn.Dropout()), torch.randn(41, 6, 5), "recur")
+    check(lab, Function(run, rnn=rnn, drop=nn.Dropout()), torch.randn(41, 6, n_inputs), "recur")
 
 
 LATER = torch.ones(19, 19, dtype=torch.bool).triu(1)

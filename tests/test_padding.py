@@ -139,6 +139,19 @@ def test_padding_that_the_graph_does_not_show_must_be_said(lab):
     assert lab.run(path, inputs, *options, "none").entropy.min() > 0
 
 
+@pytest.mark.parametrize("task", [["regression"], ["classification", "--multi-label"]])
+def test_a_number_for_each_token_beside_an_attention_mask_asks_too(lab, task):
+    class Scores(ByName):
+        def forward(self, ids, attention_mask):
+            return super().forward(ids, attention_mask)[..., 0]
+
+    inputs, keep = inputs_for(model := Scores(), 12)
+    path, options = lab.export(model, inputs), ("--task", *task)
+    assert "--padding attention_mask=0" in lab.refusal(path, inputs, *options)
+    results = lab.run(path, inputs, *options, "--padding", "attention_mask=0")
+    assert np.array_equal(results.padding, ~keep)
+
+
 def test_a_vector_as_long_as_the_tokens_has_no_padding(lab):
     class Pooled(ByName):
         def forward(self, ids, attention_mask):

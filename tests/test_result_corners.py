@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
-from dropcast import Results
+from dropcast import Results, run
 from dropcast._corpus import Corpus, read_corpus
 from dropcast._loaders import batches_of
 from dropcast._tokens import Encoder
@@ -101,3 +101,15 @@ def test_the_chosen_rows_beside_a_long_text(tmp_path):
     (tmp_path / "summary.json").write_text(json.dumps({"files": ["most_uncertain.csv"]}))
     (tmp_path / "most_uncertain.csv").write_text(f"row,text\n7,{'a' * 200_000}\n3,b\n")
     assert Results(tmp_path).most_uncertain.tolist() == [7, 3]
+
+
+def test_a_label_that_names_several_classes_is_refused():
+    model = nn.Sequential(nn.Dropout(), nn.Linear(2, 3))
+    with pytest.raises(ValueError, match="'crane', which names several classes"):
+        run(
+            model,
+            torch.ones(2, 2),
+            labels=["owl", "crane"],
+            class_names=["crane", "owl", "crane"],
+            task="classification",
+        )

@@ -1,5 +1,6 @@
 """What the user gives as data, as a call of the model on columns, paths and constants."""
 
+import collections
 import numbers
 import os
 from collections.abc import Mapping, Sequence
@@ -54,16 +55,28 @@ def asks_for_cases(options: Mapping[str, Any]) -> bool:
     return bool(options.get("cases")) or "window" in options
 
 
-def _class_numbers(labels: Any, class_names: Sequence[Any]) -> Any:
+def class_names_in(options: Mapping[str, Any]) -> list[str]:
+    names = options.get("class_names", ())
+    if isinstance(names, str | os.PathLike):
+        names = filter(None, map(str.strip, Path(names).read_text("utf-8-sig").splitlines()))
+    return list(map(str, names))
+
+
+def _class_numbers(labels: Any, class_names: Sequence[str]) -> Any:
     if isinstance(labels, torch.Tensor) or (values := np.asarray(labels)).dtype.kind not in "OUST":
         return labels
-    numbers_by_name = {str(name): number for number, name in enumerate(class_names)}
+    numbers_by_name = {name: number for number, name in enumerate(class_names)}
+    counts = collections.Counter(class_names)
     names, places = np.unique(values.astype(str), return_inverse=True)
     for name in names:
         if name not in numbers_by_name:
             raise ValueError(
                 f"the labels hold {str(name)!r}, which is no number. Give class_names with each "
                 "such name, in the order of the model's outputs"
+            )
+        if counts[name] > 1:
+            raise ValueError(
+                f"the labels hold {str(name)!r}, which names several classes. Give their numbers"
             )
     return np.array([numbers_by_name[name] for name in names])[places].reshape(values.shape)
 
@@ -97,10 +110,7 @@ class SetReader:
     def __init__(self, binder: Binder, options: Mapping[str, Any], takes_constants: bool) -> None:
         self._binder, self._options, self._takes_constants = binder, options, takes_constants
         self._label_key: Any = None
-        self._class_names = options.get("class_names", ())
-        if isinstance(self._class_names, str | os.PathLike):
-            lines = Path(self._class_names).read_text("utf-8-sig").splitlines()
-            self._class_names = [line.strip() for line in lines if line.strip()]
+        self._class_names = class_names_in(options)
 
     def read(self, data: Any, labels: Any, name: str, wants_labels: bool) -> RowSet:
         """`labels` are data of their own, or say where in `data` they are, or are None."""
@@ -215,7 +225,7 @@ class _Splitter:
     name: str
     key: Any
     main_key: Any  # Of the main set's labels, which another set may have too.
-    class_names: Sequence[Any]
+    class_names: Sequence[str]
     wants_labels: bool
     call: Any = None  # The first batch's, with `_ROWS` for each column.
 

@@ -1,13 +1,12 @@
 """A call of `run` on texts, as one on arrays of tokens."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from dropcast._corpus import read_corpus
+from dropcast._sets import class_names_in
 from dropcast._tokens import Encoder, task_of
 from dropcast._twin import unwrap
 
@@ -25,16 +24,13 @@ def tokenise(
         )
     config, kind = getattr(unwrap(model), "config", None), type(unwrap(model)).__name__
     task = options["task"] = task_of(options.get("task"), kind, config, f"a {kind}")
-    names = options.get("class_names", ())
-    if isinstance(names, str | os.PathLike):
-        names = filter(None, map(str.strip, Path(names).read_text("utf-8-sig").splitlines()))
     encoder = Encoder(
         model,
         options.pop("tokenizer"),
         task,
         options.pop("max_length", None),
         options.pop("truncate", False),
-        list(map(str, names)),
+        class_names_in(options),
     )
     columns = {role: options.pop(f"{role}_column", None) for role in ("text", "pair", "id")}
     columns["target"] = options.pop("targets", None)

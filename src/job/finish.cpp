@@ -45,8 +45,7 @@ at::Tensor largest_errors(const Task& task, const at::Tensor& errors, const at::
   at::Tensor judged = errors.narrow(1, 0, task.n_judged());
   if (padding.defined()) {
     judged = judged.clone();
-    const int64_t n_first = c10::multiply_integers(task.samples()[0].second);
-    judged.narrow(1, 0, n_first)
+    judged.narrow(1, 0, task.n_of_first_output())
         .unflatten(1, {padding.size(1), -1})
         .masked_fill_(padding.unsqueeze(2), 0);
   }

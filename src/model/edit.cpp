@@ -159,6 +159,12 @@ Operand append_resized(Graph& graph, const Node& origin, const std::string& op,
   return graph.append(origin, aten_op(op), {value, sizes_of(type, graph.full_length)}, type);
 }
 
+std::optional<double> number_of(const Graph& graph, const Operand& operand) {
+  const at::Tensor weight = weight_of(graph, operand);
+  if (!weight.defined() || weight.dim() != 0 || weight.is_complex()) return operand.number();
+  return weight.item<double>();
+}
+
 Operand add_weight(Graph& graph, std::string name, at::Tensor tensor) {
   const ValueId value = graph.new_value(Type::of(tensor));
   graph.weights[value] = {std::move(name), std::move(tensor)};

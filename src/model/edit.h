@@ -59,6 +59,8 @@ std::vector<size_t> written_arguments(const Node& node);
 
 /// The weight, or an undefined tensor if the operand is anything else.
 at::Tensor weight_of(const Graph& graph, const Operand& operand);
+/// A number, or the content of a weight without axes.
+std::optional<double> number_of(const Graph& graph, const Operand& operand);
 Operand add_weight(Graph& graph, std::string name, at::Tensor tensor);
 
 /// A constant axis, which may count from the end, in a value of that rank.

@@ -39,8 +39,9 @@ class PaddingFinder {
     const auto trimmed = is_lifted ? trim_padding(graph_, true) : std::nullopt;
     const bool has_tokens = trimmed && std::ranges::count(trimmed->trimming.outputs, 0) > 0;
     const bool is_followed = trimmed && trimmed->trimming.full_length == output_row_[0];
-    // Without the structure, a vector may be as long as the tokens by chance.
-    if (!has_tokens && (is_followed || output_row_.size() < 2)) return {};
+    if (!has_tokens && is_followed) return {};
+    if (!has_tokens && output_row_.size() < 2)
+      return {std::nullopt, marker_named("attention_mask") ? "attention_mask=0" : "", true};
     // Transformers' names say which sequence a mask is of.
     if (const auto decoder = marker_named("decoder_input_ids")) {
       const auto mask = marker_named("decoder_attention_mask");
@@ -105,6 +106,14 @@ class PaddingFinder {
 at::Tensor Padding::flags(const Tensors& inputs) const {
   const at::Tensor is_marked = inputs[input] == value;
   return is_at_end ? (~is_marked).flip(1).cumsum(1).flip(1) == 0 : is_marked;
+}
+
+void PaddingFinding::require_certain() const {
+  if (suspect.empty()) return;
+  refuse(
+      "the model's output has a place for each token, and its graph does not show which are "
+      "padding. Say what marks them, as perhaps --padding {}, or give --padding none",
+      suspect);
 }
 
 PaddingFinding find_padding(const Graph& graph, bool is_lifted,

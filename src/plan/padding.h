@@ -18,6 +18,11 @@ struct PaddingFinding {
   std::optional<Padding> padding;
   /// Without that: an input and a value that may well mark it, as "ids=0".
   std::string suspect;
+  /// The output is a vector, which may be as long as the tokens by chance.
+  bool may_be_chance = false;
+
+  /// Refuses a `suspect`, whose padding would count in the metrics.
+  void require_certain() const;
 };
 
 /// `asked` is as `--padding` has it. `names` are those of the canonical graph's inputs. The graph

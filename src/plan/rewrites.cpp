@@ -73,12 +73,6 @@ bool replace_with_site(Graph& graph, const Node& origin, const Site& site, OpPtr
   return true;
 }
 
-std::optional<double> number_of(const Graph& graph, const Operand& operand) {
-  const at::Tensor weight = weight_of(graph, operand);
-  if (!weight.defined() || weight.dim() != 0 || weight.is_complex()) return operand.number();
-  return weight.item<double>();
-}
-
 std::optional<Operand> unrepeated(const Graph& graph, const Links& links, const Operand& operand,
                                   const Type& type) {
   const Node* repeat = links.producer(operand, {"dropcast::repeat"});

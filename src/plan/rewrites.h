@@ -44,9 +44,6 @@ inline bool is_gpu_dtype(at::ScalarType dtype) {
 /// Whether a chain's 32-bit indices serve such a value.
 bool fits_chain(const Type& type);
 
-/// A number, or the content of a weight without axes.
-std::optional<double> number_of(const Graph& graph, const Operand& operand);
-
 /// The shared rows that the operand repeats, if a kernel on values like `type` can read them.
 std::optional<Operand> unrepeated(const Graph& graph, const Links& links, const Operand& operand,
                                   const Type& type);

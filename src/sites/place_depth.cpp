@@ -20,11 +20,6 @@ struct HandMask {
   }
 };
 
-std::optional<double> constant_of(const Graph& graph, const Operand& operand) {
-  const at::Tensor weight = weight_of(graph, operand);
-  return weight.defined() && weight.dim() == 0 ? weight.item<double>() : operand.number();
-}
-
 std::optional<HandMask> find_mask(const Graph& graph, const Links& links, const Node& draw) {
   if (draw.is_any({"bernoulli", "bernoulli_"}) && draw.find_arg("p") && draw.arg("p").number()) {
     return HandMask{{}, draw.output(), rate_argument(draw, "p")};
@@ -34,7 +29,7 @@ std::optional<HandMask> find_mask(const Graph& graph, const Links& links, const 
     return std::nullopt;
   }
   const Node* step = links.only_user(draw.output(), {"add", "add_", "lt", "le", "gt", "ge"});
-  const auto bound = step != nullptr ? constant_of(graph, step->args[1]) : std::nullopt;
+  const auto bound = step != nullptr ? number_of(graph, step->args[1]) : std::nullopt;
   if (!bound) return std::nullopt;
   HandMask mask{{step}, step->output(), step->is_any({"gt", "ge"}) ? 1 - *bound : *bound};
   if (step->is_any({"add", "add_"})) {
@@ -48,7 +43,7 @@ std::optional<HandMask> find_mask(const Graph& graph, const Links& links, const 
 bool divides_by(const Graph& graph, const Node* node, double keep) {
   if (node == nullptr || !node->is_any({"div", "div_", "mul", "mul_"})) return false;
   if (node->find_arg("rounding_mode") && !node->arg("rounding_mode").is_none()) return false;
-  const auto factor = constant_of(graph, node->args[1]);
+  const auto factor = number_of(graph, node->args[1]);
   return factor && std::abs((node->op->name.starts_with("div") ? *factor : 1 / *factor) - keep) <=
                        1e-6 * keep;
 }

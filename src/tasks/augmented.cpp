@@ -43,6 +43,7 @@ class Augmented final : public Task {
     return inner_->row_errors(set, rows);
   }
   int64_t n_judged() const override { return inner_->n_judged(); }
+  int64_t n_of_first_output() const override { return inner_->n_of_first_output(); }
   bool judges_probabilities() const override { return inner_->judges_probabilities(); }
   bool has_one_label() const override { return inner_->has_one_label(); }
 

@@ -28,12 +28,7 @@ class Categorical final : public Task {
           "the model's output has the shape {}",
           shape_text(classes_.output_shape));
     }
-    if (!model.tokens.suspect.empty()) {
-      refuse(
-          "the model predicts for each token, and its graph does not show which are padding. Say "
-          "what marks them, as perhaps --padding {}, or give --padding none",
-          model.tokens.suspect);
-    }
+    if (classes_.is_multi_label || !model.tokens.may_be_chance) model.tokens.require_certain();
   }
 
   bool ignores_padding() const override { return has_padding_; }

@@ -22,6 +22,7 @@ class Regression final : public Task {
         shape_(model.outputs[0].row_shape),
         dtype_(is_scaled() ? at::kDouble : result_dtype(model.outputs[0].dtype)),
         has_padding_(model.tokens.padding.has_value()) {
+    model.tokens.require_certain();
     if (!predicts_noise_ && settings_.output_kind != "auto") {
       refuse("--output-kind {} is not for --task regression", settings_.output_kind);
     }

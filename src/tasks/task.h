@@ -94,7 +94,8 @@ class Task : public Measure {
   /// features.
   virtual std::vector<std::pair<std::string, Shape>> samples() const = 0;
   /// How many of the features, the first, a row's standard error is taken over.
-  virtual int64_t n_judged() const { return c10::multiply_integers(samples()[0].second); }
+  virtual int64_t n_judged() const { return n_of_first_output(); }
+  virtual int64_t n_of_first_output() const { return c10::multiply_integers(samples()[0].second); }
   /// Whether those are probabilities, so that a sample can't be further than 1 from their mean.
   virtual bool judges_probabilities() const { return false; }
   /// Whether a sample of a row is one distribution over classes.

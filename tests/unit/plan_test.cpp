@@ -7,6 +7,8 @@
 #include <random>
 
 #include "kernels/attention.h"
+#include "kernels/chain_steps.h"
+#include "kernels/strips.h"
 #include "model/graph_text.h"
 #include "net.h"
 #include "sampler/self_check.h"
@@ -120,6 +122,54 @@ TEST(Rewrites, AttentionIsTheSameOnEveryInstructionSet) {
       given[1].view(-1)[0] = NAN;
       EXPECT_TRUE(run(at::kFloat).isnan().any().item<bool>());
     }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST(Products, AreATensOnEveryInstructionSet) {
+  at::manual_seed(0);
+  std::mt19937 chance(3);
+  const auto size = [&](int64_t most) { return 1 + static_cast<int64_t>(chance() % most); };
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (int trial = 0; trial < 200; ++trial) {
+      const at::Tensor weight = at::randn({size(150), size(20)});
+      const at::Tensor bias = at::randn({weight.size(0)});
+      const at::Tensor left = at::randn({size(30), weight.size(1)});
+      left[0][0] = NAN;
+      // The last column must stay as it is.
+      const at::Tensor output = at::zeros({left.size(0), weight.size(0) + 1});
+      multiply_strips({.n_rows = left.size(0),
+                       .n_columns = weight.size(0),
+                       .left = left.const_data_ptr<float>(),
+                       .left_stride = left.size(1),
+                       .output = output.data_ptr<float>(),
+                       .output_stride = output.size(1),
+                       .bias = bias.const_data_ptr<float>(),
+                       .low = -1,
+                       .high = 2},
+                      prepare_strips(weight));
+      const at::Tensor expected = at::linear(left, weight, bias).clamp(-1, 2);
+      ASSERT_TRUE(at::allclose(output, at::constant_pad_nd(expected, {0, 1}), 0, 1e-5, true));
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+TEST(Functions, LevelOffExactlyOnEveryInstructionSet) {
+  const at::Tensor x = at::cat({at::linspace(-12, 12, 100'001), at::logspace(-30, 38, 999),
+                                -at::logspace(-30, 38, 999), at::full({1}, NAN)});
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    const auto apply = [&](StepKind kind) {
+      const at::Tensor values = x.clone();
+      apply_step({kind}, values.data_ptr<float>(), values.numel());
+      return values.to(at::kDouble);
+    };
+    EXPECT_TRUE(at::allclose(apply(StepKind::kTanh), x.to(at::kDouble).tanh(), 5e-7, 0, true));
+    EXPECT_FALSE((apply(StepKind::kTanh).abs() > 1).any().item<bool>());
+    EXPECT_TRUE(
+        at::allclose(apply(StepKind::kGelu), at::gelu(x.to(at::kDouble)), 5e-7, 2e-6, true));
   }
   hwy::SetSupportedTargetsForTest(0);
 }
