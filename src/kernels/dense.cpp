@@ -21,7 +21,8 @@ at::Tensor call_onednn(const char* name, torch::jit::Stack stack) {
 c10::IValue no_scalars() { return c10::List<std::optional<at::Scalar>>(); }
 Shape as_list(Pair pair) { return {pair[0], pair[1]}; }
 
-at::Tensor small_linear(const at::Tensor& input, const at::Tensor& strips, const at::Tensor& bias) {
+at::Tensor small_linear(const at::Tensor& input, const at::Tensor& strips, const at::Tensor& bias,
+                        bool has_relu) {
   constexpr int64_t kRowsAtOnce = 96;
   const at::Tensor left = input.contiguous();
   const int64_t n_inputs = left.size(-1);
@@ -39,7 +40,8 @@ at::Tensor small_linear(const at::Tensor& input, const at::Tensor& strips, const
                        .left_stride = n_inputs,
                        .output = output.data_ptr<float>() + row * n_outputs,
                        .output_stride = n_outputs,
-                       .bias = added.const_data_ptr<float>()},
+                       .bias = added.const_data_ptr<float>(),
+                       .low = has_relu ? 0 : -INFINITY},
                       strips);
     }
   };
@@ -129,8 +131,10 @@ at::Tensor prepare_linear(const at::Tensor& weight) {
   return call_onednn("mkldnn::_reorder_linear_weight", {weight.contiguous(), 256});
 }
 
-at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias) {
-  if (!prepared.is_mkldnn()) return small_linear(input, prepared, bias);
+at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias,
+                      bool has_relu) {
+  if (!prepared.is_mkldnn()) return small_linear(input, prepared, bias, has_relu);
+  TORCH_CHECK(!has_relu, "oneDNN's ReLU would hide a NaN");
   return call_onednn("mkldnn::_linear_pointwise",
                      {input, prepared, bias, "none", no_scalars(), {}});
 }

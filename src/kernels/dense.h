@@ -12,7 +12,9 @@ namespace dropcast {
 // ATen's own op is the best there is. Images come out channels-last.
 
 at::Tensor prepare_linear(const at::Tensor& weight);
-at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias);
+/// It takes a ReLU unless `prepared.is_mkldnn()`.
+at::Tensor run_linear(const at::Tensor& input, const at::Tensor& prepared, const at::Tensor& bias,
+                      bool has_relu = false);
 
 /// With two or three axes, and not transposed.
 at::Tensor prepare_convolution(const at::Tensor& weight, const ConvolutionShape& shape,

@@ -208,7 +208,9 @@ class ChainFinder {
   bool feeds_images(ValueId value) const {
     return std::ranges::any_of(links_->users(value), [](const Node* user) {
       return user->is_any({"dropcast::convolve", "dropcast::convolve_relu",
-                           "dropcast::group_scales", "dropcast::pool_windows"});
+                           "dropcast::group_scales", "dropcast::pool_windows",
+                           "dropcast::convolve_lines", "dropcast::cpu_convolution",
+                           "dropcast::winograd"});
     });
   }
 

@@ -65,10 +65,11 @@ Operand bias_or_zeros(Graph& graph, const Node& layer) {
 }
 
 bool lower_linear(Graph& graph, const Node& node, bool has_relu) {
-  static const OpPtr op = value_op(
-      "cpu_linear", {"input", "prepared", "bias"}, [](const Stack& args, const Node&, const Tile&) {
-        return run_linear(args[0].toTensor(), args[1].toTensor(), args[2].toTensor());
-      });
+  static const OpPtr op = value_op("cpu_linear", {"input", "prepared", "bias", "has_relu"},
+                                   [](const Stack& args, const Node&, const Tile&) {
+                                     return run_linear(args[0].toTensor(), args[1].toTensor(),
+                                                       args[2].toTensor(), args[3].toBool());
+                                   });
   static const OpPtr prepare =
       value_op("prepare_linear", {"weight"}, [](const Stack& args, const Node&, const Tile&) {
         return prepare_linear(args[0].toTensor());
@@ -84,8 +85,10 @@ bool lower_linear(Graph& graph, const Node& node, bool has_relu) {
   const Operand laid_out = weights
                                ? add_weight_of(graph, node, "prepared", prepared)
                                : graph.append(node, prepare, {node.args[1]}, Type::of(prepared));
-  return finish_with_relu(graph, node, graph.append(node, op, {node.args[0], laid_out, bias}, type),
-                          has_relu);
+  const bool takes_relu = has_relu && !prepared.is_mkldnn();
+  const Operand sums =
+      graph.append(node, op, {node.args[0], laid_out, bias, number(takes_relu)}, type);
+  return finish_with_relu(graph, node, sums, has_relu && !takes_relu);
 }
 
 /// The ops below take the input, the prepared weight, and then the arguments of ATen's.

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "sampler/softmax_vector.h"
+
 namespace dropcast {
 namespace {
 
@@ -59,7 +61,28 @@ void summarise_on_cpu(const at::Tensor& samples, const at::Tensor& values) {
   });
 }
 
+/// float32 [items, units, classes].
+at::Tensor units_of(const at::Tensor& logits, const ClassLayout& layout) {
+  const at::Tensor all = logits.to(at::kFloat);
+  return layout.has_classes_first ? all.reshape({-1, layout.n_classes, layout.n_units}).mT()
+                                  : all.reshape({-1, layout.n_units, layout.n_classes});
+}
+
 }  // namespace
+
+at::Tensor softmax_features(const at::Tensor& logits, const ClassLayout& layout) {
+  if (!logits.is_cpu() || logits.scalar_type() != at::kFloat ||
+      layout.n_classes > kMostVectorClasses)
+    return {};
+  const at::Tensor units = units_of(logits, layout);
+  at::Tensor features = at::empty({logits.size(0), logits.size(1), layout.n_features()});
+  at::parallel_for(0, units.size(0) * layout.n_units, 1 << 13, [&](int64_t begin, int64_t end) {
+    softmax_vector(layout, units.const_data_ptr<float>(),
+                   {units.stride(0), units.stride(1), units.stride(2)}, {begin, end},
+                   features.data_ptr<float>());
+  });
+  return features;
+}
 
 Moments Moments::of(const at::Tensor& samples, const at::Tensor& log_densities) {
   const at::Tensor log_sum = log_densities.defined() ? log_densities.logsumexp(1) : at::Tensor();
@@ -75,14 +98,11 @@ Moments Moments::of(const at::Tensor& samples, const at::Tensor& log_densities) 
 Moments Moments::of_softmax(const at::Tensor& logits, const ClassLayout& layout) {
   const int64_t n_rows = logits.size(0);
   const int64_t n_samples = logits.size(1);
-  const at::Tensor all = logits.to(at::kFloat);
-  const at::Tensor units = layout.has_classes_first
-                               ? all.reshape({-1, layout.n_classes, layout.n_units}).transpose(1, 2)
-                               : all.reshape({-1, layout.n_units, layout.n_classes});
+  const at::Tensor units = units_of(logits, layout);
   const int64_t n_normalised = layout.n_classes > SoftmaxMoments::kFewClasses ? units.size(0) : 0;
-  const at::Tensor normalisers = at::empty({n_normalised, layout.n_units, 4}, all.options());
+  const at::Tensor normalisers = at::empty({n_normalised, layout.n_units, 4}, units.options());
   const at::Tensor values =
-      at::empty({n_rows, layout.n_features(), 2}, all.options().dtype(at::kDouble));
+      at::empty({n_rows, layout.n_features(), 2}, units.options().dtype(at::kDouble));
   softmax_moments_on_gpu(
       {layout, n_rows, n_samples, units.const_data_ptr<float>(), units.stride(0), units.stride(1),
        units.stride(2),

@@ -26,4 +26,8 @@ struct Moments {
   void merge(const Moments& other);
 };
 
+/// The features that `Moments::of_softmax` summarises, as [rows, samples, features]. Undefined
+/// unless the CPU has a kernel for these logits.
+at::Tensor softmax_features(const at::Tensor& logits, const ClassLayout& layout);
+
 }  // namespace dropcast

@@ -160,9 +160,10 @@ Moments Sampler::run_tile(const SharedRows& rows, const Order& order) {
 
 Moments Sampler::run_in_tiles(const SharedRows& rows, const Order& order) {
   const Range samples = order.samples;
-
-  const int64_t tile_rows = rows_in_tile(options_.tiling, samples.size());
+  int64_t tile_rows = rows_in_tile(options_.tiling, samples.size());
   const int64_t n_row_pieces = ceil_div(rows.size(), tile_rows);
+  // A GPU replays tiles of one size. The CPU would spend as long on a small rest as on many rows.
+  if (options_.device.is_cpu() && n_row_pieces > 0) tile_rows = ceil_div(rows.size(), n_row_pieces);
   // Tiles start at the edge of a block of samples, where they have room for one.
   const bool aligns = options_.tiling.tile_samples >= kBlockSamples &&
                       options_.tiling.tile_samples < samples.size();

@@ -44,6 +44,10 @@ class Categorical final : public Task {
 
   // The probabilities, each unit's entropy, then except for pixels each class's vote.
   Features features(const Tensors& outputs, const at::Tensor& /*labels*/) const override {
+    if (const auto layout = softmax_layout()) {
+      if (const at::Tensor all = softmax_features(outputs[0], *layout); all.defined())
+        return {all, {}};
+    }
     const at::Tensor stored = classes_.to_stored(outputs[0]);
     const at::Tensor p = classes_.classes_last(stored);
     Tensors parts{stored, entropy_terms(p).sum(-1)};
@@ -53,10 +57,8 @@ class Categorical final : public Task {
   }
 
   Moments moments(const Tensors& outputs, const at::Tensor& labels) const override {
-    if (classes_.kind != OutputKind::kLogits || classes_.is_binary)
-      return Task::moments(outputs, labels);
-    return Moments::of_softmax(
-        outputs[0], {classes_.n_units(), classes_.n_classes, is_segmentation_, !is_segmentation_});
+    const auto layout = softmax_layout();
+    return layout ? Moments::of_softmax(outputs[0], *layout) : Task::moments(outputs, labels);
   }
 
   std::vector<std::pair<std::string, Shape>> samples() const override {
@@ -219,6 +221,11 @@ class Categorical final : public Task {
   }
 
  private:
+  std::optional<ClassLayout> softmax_layout() const {
+    if (classes_.kind != OutputKind::kLogits || classes_.is_binary) return std::nullopt;
+    return ClassLayout{classes_.n_units(), classes_.n_classes, is_segmentation_, !is_segmentation_};
+  }
+
   bool is_tagging() const { return settings_.name == "tagging"; }
 
   /// Whether any of a unit's probabilities differs between samples. Where none does, the mutual

@@ -153,6 +153,31 @@ TEST_F(GpuKernels, StatisticsPassANanOn) {
   }
 }
 
+TEST(Kernels, SoftmaxFeaturesAreATens) {
+  Chance chance(7);
+  for (int trial = 0; trial < 60; ++trial) {
+    const ClassLayout layout{chance.size(chance.pick({2, 33})),
+                             1 + chance.size(chance.pick({5, 127})), chance.flag(), chance.flag()};
+    const int64_t axis = layout.has_classes_first ? 2 : 3;
+    at::Tensor x = (at::randn({2, chance.size(70), layout.n_units, layout.n_classes}) *
+                    chance.pick({1, 4, 100}))
+                       .round();
+    x[0].select(2, 1).fill_(-INFINITY);
+    x = chance.flag() ? x.movedim(3, axis) : x.movedim(3, axis).contiguous();
+    const at::Tensor p = x.to(at::kDouble).softmax(axis);
+    Tensors parts{p.flatten(2), at::special_entr(p).sum(axis)};
+    if (layout.has_votes)
+      parts.push_back(at::zeros_like(p).scatter_(axis, x.argmax(axis, true), 1).flatten(2));
+    EXPECT_TRUE(
+        at::allclose(softmax_features(x, layout).to(at::kDouble), at::cat(parts, 2), 3e-6, 1e-14))
+        << "trial " << trial;
+  }
+  for (const float bad : {NAN, INFINITY, -INFINITY}) {
+    const at::Tensor x = at::tensor({-INFINITY, bad, -INFINITY}).view({1, 1, 3});
+    EXPECT_TRUE(softmax_features(x, {1, 3}).narrow(2, 0, 3).isnan().any().item<bool>());
+  }
+}
+
 TEST(Kernels, IndexBeyondTwoToThe31) {
   constexpr int64_t kLength = 70'001;
   const int64_t first_sample = 4'000'000'005;
