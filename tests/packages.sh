@@ -32,6 +32,8 @@ check_conda() {
   env -i HOME="$scratch" PATH=/usr/bin:/bin installed/share/dropcast/launch/mpirun.sh -n 2 run \
     --model model.pt2 --input ones.npy --out conda
   expect_results conda
+  DROPCAST_BIN=$scratch/installed/bin/dropcast "$tools/bin/python" -m pytest --quiet \
+    "$root/tests/test_docs.py::test_the_commands_of_a_page"
 }
 
 check_fetch() {
