@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 
+#include <atomic>
 #include <deque>
 #include <map>
 
@@ -174,12 +175,16 @@ class LineMaker {
 
   void make(int64_t line, float* target) {
     const Bands& bands = sized_.bands;
+    sources_.clear();
+    sized_.for_each_source(
+        line, [&](int64_t source, int64_t matrices) { sources_.emplace_back(source, matrices); });
+    if (before_ != nullptr && !sources_.empty()) fetch_up_to(std::ranges::max(sources_).first);
     parts_.clear();
-    sized_.for_each_source(line, [&](int64_t source, int64_t matrices) {
+    for (const auto& [source, matrices] : sources_) {
       const int64_t left = fetch(source);
       for (const Gemm::Part& run : sized_.runs)
         parts_.push_back({left + run.left, matrices * bands.n_weights() + run.right, run.n_terms});
-    });
+    }
     const int64_t n_values = sized_.n_in_result();
     const float* left = slots_ != nullptr ? slots_ : input_;
     Gemm gemm = sized_.gemm;
@@ -197,6 +202,14 @@ class LineMaker {
   }
 
  private:
+  /// The layer before must make its lines in order. Asked for those of a dilated or a deep kernel
+  /// in turn, it would lose its own sources each time, and so would each layer before it.
+  void fetch_up_to(int64_t last) {
+    const int64_t image_start = last - last % (sized_.sizes[0] * sized_.sizes[1]);
+    next_ = std::max({next_, image_start, last - sized_.n_slots + 1});
+    for (; next_ <= last; ++next_) fetch(next_);
+  }
+
   /// Where the padded line starts.
   int64_t fetch(int64_t line) {
     const int64_t n = sized_.n_in_source();
@@ -220,6 +233,8 @@ class LineMaker {
   at::Tensor memory_;
   float* slots_ = nullptr;  ///< Null where the input needs no zeros, and is read in place.
   Shape held_;
+  int64_t next_ = 0;  ///< The line after the last that the layer before has made.
+  std::vector<std::pair<int64_t, int64_t>> sources_;  ///< As `for_each_source` gives them.
   std::vector<Gemm::Part> parts_;
 };
 
