@@ -23,7 +23,7 @@ struct Gemm {
     int64_t right = 0;
     int64_t n_terms = 0;
   };
-  /// If there are any, the sum is over these in place of the `n_terms`.
+  /// If set, the sum is over these, which may be none, in place of the `n_terms`.
   const Part* parts = nullptr;
   int64_t n_parts = 0;
   const float* bias = nullptr;  ///< If set, it is added to each row.

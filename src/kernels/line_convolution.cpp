@@ -238,6 +238,24 @@ class LineMaker {
   std::vector<Gemm::Part> parts_;
 };
 
+/// Looks only at the first channel of each pixel.
+bool has_nan(const float* line, int64_t n_pixels, int64_t n_channels) {
+  bool is_found = false;
+  for (int64_t i = 0; i < n_pixels; ++i) is_found |= std::isnan(line[i * n_channels]);
+  return is_found;
+}
+
+at::Tensor convolve_with_aten(at::Tensor images, const std::vector<LineLayer>& layers) {
+  for (const LineLayer& layer : layers) {
+    const ConvolutionShape& shape = layer.shape;
+    images = channels_last(at::convolution(images, layer.weight, layer.bias, shape.stride,
+                                           shape.padding, shape.dilation, shape.is_transposed,
+                                           shape.output_padding, shape.n_groups));
+    if (layer.activation) apply_step(*layer.activation, images.data_ptr<float>(), images.numel());
+  }
+  return images;
+}
+
 }  // namespace
 
 bool is_depthwise(const at::Tensor& weight, const ConvolutionShape& shape) {
@@ -299,16 +317,24 @@ at::Tensor convolve_lines(const at::Tensor& input, const std::vector<LineLayer>&
   if (!is_by_pixel) shape = with_rows(n_images, at::IntArrayRef(sizes).slice(5 - input.dim()));
   shape.push_back(n_channels);
   const at::Tensor output = at::empty(shape);
+  // A band's zeros turn an infinity or a NaN into NaNs in all channels of pixels that don't read
+  // it, which may be another row's. Later layers pass those on.
+  const bool has_zeros =
+      std::ranges::any_of(stack, [](const SizedLayer& sized) { return sized.bands.n_pixels > 1; });
+  std::atomic<bool> may_have_spread = false;
   const auto convolve_some = [&](int64_t begin, int64_t end) {
     std::deque<LineMaker> makers;
     for (const SizedLayer& sized : stack)
       makers.emplace_back(sized, makers.empty() ? nullptr : &makers.back(),
                           lines.const_data_ptr<float>());
-    for (int64_t line = begin; line < end; ++line)
-      makers.back().make(line, output.data_ptr<float>() + line * stack.back().n_in_result());
+    for (int64_t line = begin; line < end; ++line) {
+      float* target = output.data_ptr<float>() + line * stack.back().n_in_result();
+      makers.back().make(line, target);
+      if (has_zeros && has_nan(target, sizes[2], n_channels)) may_have_spread = true;
+    }
   };
   at::parallel_for(0, n_images * sizes[0] * sizes[1], ceil_div(1 << 20, n_products), convolve_some);
-  return output.movedim(-1, 1);
+  return may_have_spread ? convolve_with_aten(input, layers) : output.movedim(-1, 1);
 }
 
 }  // namespace dropcast

@@ -23,13 +23,13 @@ at::Tensor prepare_lines(const at::Tensor& weight, const ConvolutionShape& shape
 
 struct LineLayer {
   at::Tensor prepared;
-  at::Tensor weight;  ///< Only its sizes are read.
+  at::Tensor weight;
   at::Tensor bias;
   ConvolutionShape shape;
   std::optional<ChainStep> activation;  ///< A step that `is_function`.
 };
 
-/// Applies the layers in turn. The result is channels-last.
+/// Applies the layers in turn. The result is channels-last, and has NaNs only where ATen's has.
 at::Tensor convolve_lines(const at::Tensor& input, const std::vector<LineLayer>& layers);
 
 }  // namespace dropcast
