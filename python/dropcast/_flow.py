@@ -9,7 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from typing_extensions import Self
 
 from dropcast._errors import running_line
 from dropcast._generators import torch_generators
@@ -24,6 +26,8 @@ _SAMPLED = {
 }
 # These leave nothing of what their target held, and neither does a draw in place.
 _OVERWRITING = {"copy_", "fill_", "zero_"}
+# These read a tensor's content without the dispatcher.
+_CONVERSIONS = {"tolist", "numpy", "__array__", "__dlpack__"}
 _FEW_COLUMNS = 16
 _FEW_DRAWS = 65521
 # A bit in the set of a value's sources. The draws have the others.
@@ -78,6 +82,23 @@ def _narrowed_product(func: Any, *args: Tensor, **kwargs: Any) -> Tensor:
     return columns
 
 
+class _Conversions(TorchFunctionMode):
+    def __init__(self, notice: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._notice = notice
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if getattr(func, "__name__", "") in _CONVERSIONS:
+            self._notice(args[0])
+        return func(*args, **(kwargs or {}))
+
+
 class Flow(TorchDispatchMode):
     """A draw depends on the seed, its op, its shape and how many such came before, and on no other
     draw. So two programs that differ in what else they draw still make the same."""
@@ -93,13 +114,29 @@ class Flow(TorchDispatchMode):
         self._watched: dict[Hashable, Tensor] = {}
         self._generators: list[torch.Generator] = []
         self._seed = self._last_seed = self._first_draw = 0
+        # The draws from a generator of the model's own, and those of them that Python has seen in
+        # this run, as a value or a size. From there they may reach any output.
+        self._unseeded = self._escaped = 0
+        self._conversions = _Conversions(
+            lambda tensor: self._escape(self._sources_of([tensor]), "takes a draw out of PyTorch")
+        )
         # Two programs that agree do so with any stand-in for a wide product or a large mask.
         self.cuts_corners = False
         # The watched tensors that this run has written to, by id, each with its content before.
         self.overwritten: dict[int, tuple[Tensor, Tensor]] = {}
 
+    def __enter__(self) -> Self:
+        self._conversions.__enter__()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._conversions.__exit__(*error)
+
     def begin(self, seed: int, inputs: list[Tensor], watched: Iterable[Tensor]) -> None:
         self._seed, self._first_draw = seed, len(self._draws)
+        self._escaped = 0
         self._counts.clear()
         self.overwritten = {}
         self._watched = {_memory(tensor): tensor for tensor in watched}
@@ -109,7 +146,7 @@ class Flow(TorchDispatchMode):
 
     def draws_in(self, tensors: list[Tensor]) -> tuple[list[Draw], list[Draw]]:
         """Those of this run, and those of earlier ones."""
-        sources = self._sources_of(tensors)
+        sources = self._sources_of(tensors) | self._escaped
         numbers = [number for number in range(len(self._draws)) if sources >> number & 2]
         return (
             [self._draws[number] for number in numbers if number >= self._first_draw],
@@ -121,6 +158,12 @@ class Flow(TorchDispatchMode):
         for tensor in tensors:
             sources |= self._sources.get(_memory(tensor), 0)
         return sources
+
+    def _escape(self, sources: int, cause: str) -> None:
+        """Python reads a value. One that depends on the input may be a loss that is only logged."""
+        if sources and not sources & _INPUT:
+            self._refuse(cause)
+        self._escaped |= sources & self._unseeded
 
     def _reseed(self, key: str) -> None:
         self._counts[key] += 1
@@ -137,6 +180,8 @@ class Flow(TorchDispatchMode):
         first = next(iter(tensors_in(args)), None)
         self._reseed(f"{op} {list(given.get('size') or (() if first is None else first.shape))}")
         self._draws.append(Draw(op, self._callers(), running_line(), _obstacle(op, given)))
+        if given.get("generator") is not None:
+            self._unseeded |= 1 << len(self._draws)
         if (
             self.cuts_corners
             and func is torch.ops.aten.bernoulli_.float
@@ -172,8 +217,10 @@ class Flow(TorchDispatchMode):
         is_draw = _is_draw(func, given)
         reads_only_shapes = name.endswith("_like") or name.startswith("new_")
         sources = 0 if reads_only_shapes else self._sources_of(tensors_in((args, kwargs)))
-        if torch.Tag.data_dependent_output in func.tags and sources and not sources & _INPUT:
-            self._refuse("branches on a draw")
+        if torch.Tag.data_dependent_output in func.tags:
+            self._escape(sources, "branches on a draw")
+        if torch.Tag.dynamic_output_shape in func.tags:
+            self._escaped |= sources & self._unseeded
         written = [given[a.name] for a in arguments if a.alias_info and a.alias_info.is_write]
         if given.get("training") or given.get("use_input_stats"):  # A norm's schema does not say.
             written += [given.get("running_mean"), given.get("running_var")]
