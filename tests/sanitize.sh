@@ -30,6 +30,8 @@ cmake --build "$build" --parallel "$(compile_jobs)"
 # keep memory to the end, and are not instrumented.
 rm -f "$build"/report.*
 export ASAN_OPTIONS=log_path=$build/report:detect_leaks=0:allocator_may_return_null=1
+# The mock GPU's fibers would fill the stacks that this check keeps, and take minutes for a kernel.
+ASAN_OPTIONS+=:detect_stack_use_after_return=0
 export UBSAN_OPTIONS=log_path=$build/report:print_stacktrace=1
 export TSAN_OPTIONS=log_path=$build/report:ignore_noninstrumented_modules=1:exitcode=0
 # Open MPI and UCX would otherwise patch the very functions that the sanitizers intercept, and PMIx
