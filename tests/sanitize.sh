@@ -8,8 +8,12 @@ source "$(dirname "${BASH_SOURCE[0]}")/../launch/common.sh"
 
 kind=${1:-}
 case $kind in
-  # The tests left out measure or cap memory, or link a program without the sanitizer.
-  address) sanitizers=address,undefined tests=(--ignore tests/test_memory.py --ignore tests/test_install.py) ;;
+  # The tests left out measure or cap memory, link a program without the sanitizer, or would take
+  # minutes each on the mock GPU.
+  address)
+    sanitizers=address,undefined
+    tests=(--ignore tests/test_memory.py --ignore tests/test_install.py -k 'not (specified_weights and gpu)')
+    ;;
   thread) sanitizers=thread tests=(tests/test_{ranks,faults,gpu,data,augmentation}.py -k 'not fifty and not architectures') ;;
   *) die "the first argument must be address or thread" 2 ;;
 esac

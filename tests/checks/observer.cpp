@@ -32,8 +32,7 @@ void plant(std::string_view fault, std::string_view pass, Graph& graph) {
       std::ranges::any_of(graph.nodes, [](const Node& node) { return node.site.has_value(); });
   if (fault == "weights" && pass == "use_cpu_kernels" && draws) {
     // One weight of a kernel's own copy is off.
-    const Node& last_layer = graph.nodes.end()[-2];  // Its bias follows.
-    at::Tensor& prepared = graph.weights.at(last_layer.args[1].value).tensor;
+    at::Tensor& prepared = graph.weights.at(graph.nodes.back().arg("prepared").value).tensor;
     prepared = prepared.clone();
     prepared[0][0] += 0.5;
   } else if (fault == "late kernel" && pass == "use_cpu_kernels" && draws) {
