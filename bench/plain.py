@@ -1,5 +1,6 @@
 """The second yardstick: the fastest pass without any dropout, in ONNX Runtime or PyTorch."""
 
+import contextlib
 import functools
 import io
 
@@ -23,7 +24,9 @@ def plain_seconds(model: nn.Module, rows: Tensor, batch_sizes: list[int]) -> flo
     times = []
     for size in batch_sizes:
         x = rows[torch.arange(size) % len(rows)]
-        times.append(in_onnx_runtime(model, x) / size)
+        # ONNX lacks some layers, such as adaptive pooling into uneven parts.
+        with contextlib.suppress(torch.onnx.errors.SymbolicValueError):
+            times.append(in_onnx_runtime(model, x) / size)
         with torch.no_grad():
             times.append(best_seconds(functools.partial(model, x), 0.2) / size)
     return min(times)
