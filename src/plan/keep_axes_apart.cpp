@@ -49,7 +49,7 @@ Graph keep_axes_apart(const Graph& graph, const PlanRequest& request) {
         find_parts(sizes_in_any_tile(graph, *permute), sizes_in_any_tile(graph, node));
     const auto order = permute->args[1].integers();
     if (!parts || !order) return false;
-    const Type type = graph.type(node);
+    const Type& type = graph.type(node);
     Type before = type.with_shape({});
     Shape sources(type.rank());  // For each axis of the result, that of `before`.
     for (int64_t merged = 0; merged < std::ssize(*order); ++merged) {
