@@ -1,5 +1,7 @@
 """Labels, tables and settings that are easy to take for something else."""
 
+import os
+
 import h5py
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from PIL import Image
 from torch import nn
 
 import dropcast
-from harness import Lab, assert_close
+from harness import Lab, assert_close, call
 
 CLASSIFY = "--task", "classification", "--samples", 2
 
@@ -97,3 +99,9 @@ def test_a_hash_between_quotes_starts_no_comment(lab, echo):
     config = lab.text('title = "Run #3"  # The third\n')
     results = lab.run(echo, torch.ones(2, 2), "--no-dropout", "--config", config)
     assert results.summary["settings"]["title"] == "Run #3"
+
+
+def test_a_run_without_mpirun_leaves_no_shared_memory_behind(tmp_path):
+    variables = {**os.environ, "OMPI_MCA_btl_sm_backing_directory": str(tmp_path)}
+    assert call("devices", "--device", "cpu", env=variables).returncode == 0
+    assert list(tmp_path.iterdir()) == []

@@ -17,12 +17,17 @@ std::string host_name() {
   return name.data();
 }
 
+bool has_launcher() {
+  return environment_number("PMIX_RANK") || environment_number("PMI_RANK") ||
+         environment_number("OMPI_COMM_WORLD_SIZE");
+}
+
 bool is_on_one_node() {
   if (const auto size = environment_number("OMPI_COMM_WORLD_SIZE")) {
     return size == environment_number("OMPI_COMM_WORLD_LOCAL_SIZE");
   }
   if (const auto n_nodes = environment_number("SLURM_STEP_NUM_NODES")) return n_nodes == 1;
-  return !environment_number("PMIX_RANK") && !environment_number("PMI_RANK");
+  return !has_launcher();
 }
 
 }  // namespace
@@ -33,7 +38,9 @@ bool tune_for_one_node() {
   // A choice that the user has made stands whole. Any text reads as some number.
   if (!environment_number("OMPI_MCA_pml") && !environment_number("OMPI_MCA_btl")) {
     set_default_environment("OMPI_MCA_pml", "ob1");
-    set_default_environment("OMPI_MCA_btl", "self,vader");
+    // Without a launcher, nothing removes the shared memory's file, and a later job that happens to
+    // get the same name crashes on its content.
+    set_default_environment("OMPI_MCA_btl", has_launcher() ? "self,vader" : "self");
   }
   return set_default_environment("UCX_MEM_EVENTS", "no");
 }
